@@ -14,7 +14,7 @@ from otel_rollout.journal.records import Process
 from otel_rollout.trajectory.lazy import LazyList, continues, shared_length
 from otel_rollout.trajectory.messages import content_text
 from otel_rollout.trajectory.model import Message, Span, Trajectory, finite_number
-from otel_rollout.trajectory.tree import SpanTree
+from otel_rollout.trajectory.tree import SpanTree, ends_before
 
 ACTIVITIES = {semconv.LLM: "model", semconv.TOOL: "tools", semconv.ENV: "tools", semconv.REWARD_KIND: "reward"}
 
@@ -47,7 +47,7 @@ def token_drifts(rollout: Trajectory) -> Iterator[Drift]:
         before = previous.get(turn.parent_id, last)
         previous[turn.parent_id] = last = turn
         # Calls that overlap are branches, and neither continues the other.
-        if before is None or before.end_ns is None or before.end_ns > turn.start_ns:
+        if before is None or not ends_before(before, turn):
             continue
         asked = before.call.prompt_ids or []
         if continues(prompt, asked, before.call.choice.token_ids or []):

@@ -15,6 +15,7 @@ from otel_rollout.trajectory import templates
 from otel_rollout.trajectory.lazy import continues, plain
 from otel_rollout.trajectory.messages import content_text
 from otel_rollout.trajectory.model import Message, Span, Trajectory
+from otel_rollout.trajectory.tree import ends_before
 
 _ESCAPE = re.compile(r'\\(?:u([0-9a-fA-F]{4})|(["\\/nt]))')
 _ESCAPED = {"n": "\n", "t": "\t"}
@@ -73,7 +74,7 @@ def _decoded_at_once(rollout: Trajectory, last: Span) -> str:
     assert last.decoder
     decoder, ids = last.decoder.decoder, [*(last.call.prompt_ids or ()), *(last.call.choice.token_ids or ())]
     # What came after the last reply is in the spans of the last tools, or else in the loop's own tokens.
-    tools = (span for span in rollout.spans if span.kind == semconv.TOOL and span.start_ns >= last.start_ns)
+    tools = (span for span in rollout.spans if span.kind == semconv.TOOL and not ends_before(span, last))
     results = [without_images(as_text(plain(span.lazy_result))) for span in tools if span.lazy_result is not None]
     loop = None if results else facts.whole_sequence(rollout)
     if loop and (seen := len(ids) - len(loop.call.prompt_ids or ())) > 0:

@@ -70,7 +70,7 @@ class Call(Scope):
         session = recording.session
         settings = session.settings
         self.recording, self.has_children, self._ended = recording, False, False
-        self.tokenizer = None
+        self.tokenizer = self.handover = None
         if recording.token2text:
             self.tokenizer = session.tokenizer_for(owner) or (parent.tokenizer if parent else None)
             recording.tokenizer = self.tokenizer or recording.tokenizer
@@ -167,6 +167,8 @@ class Call(Scope):
                 record.parent_id = enclosing.get_span_context().span_id
             else:
                 context = parent.context
+                if parent.handover:
+                    record.attributes = {semconv.HANDOVER: parent.handover}
         elif enclosing is not None and enclosing.get_span_context().is_valid:
             links = [trace.Link(enclosing.get_span_context())]
         if session.user_provider or links:

@@ -17,7 +17,7 @@ from otel_rollout.tracing import state
 from otel_rollout.tracing.recording import Recording, Scope, recording_of
 from otel_rollout.tracing.session import Session
 from otel_rollout.tracing.span_details import copy_span_details
-from otel_rollout.tracing.tags import TRACE_STATE_KEY
+from otel_rollout.tracing.tags import TRACE_STATE_KEY, handover
 
 _joined: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
 
@@ -49,15 +49,16 @@ class RolloutSpanProcessor(SpanProcessor):
             session, scope = self._active_session() if is_from_rollout else state.session, state.current.get()
             if session is None:
                 return
-            inside = isinstance(scope, Scope) and scope.recording.contents.trace_id == span.parent.trace_id
-            recording = (
-                scope.recording if isinstance(scope, Scope) and inside else recording_of(session, parent_context)
-            )
+            if not (isinstance(scope, Scope) and scope.recording.contents.trace_id == span.parent.trace_id):
+                scope = None
+            recording = scope.recording if scope else recording_of(session, parent_context)
             if recording is None or recording.session is not session:
                 return
             span.set_attributes(recording.shared_attributes())
             start_ns = span.start_time or time.time_ns()
             record = SpanRecord(span.context.span_id, span.parent.span_id, valid_unicode(span.name), None, start_ns)
+            if span.parent.is_remote and (times := (scope and scope.handover) or handover(parent_context)):
+                record.attributes = {semconv.HANDOVER: times}
             copy_span_details(recording, span, record, _scope_name(span))
             recording.begin(record)
             self._open[span.context.trace_id, span.context.span_id] = (recording, record)

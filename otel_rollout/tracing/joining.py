@@ -9,7 +9,7 @@ from opentelemetry import trace
 
 from otel_rollout._base import semconv
 from otel_rollout._base.guard import contain
-from otel_rollout.tracing import lifecycle, state
+from otel_rollout.tracing import lifecycle, state, tags
 from otel_rollout.tracing.call import Call
 from otel_rollout.tracing.recording import Recording, Scope, recording_of
 
@@ -56,7 +56,9 @@ def current_scope() -> Scope | state.Silenced | None:
     span = trace.get_current_span(context)
     session = lifecycle.active_session() if span.get_span_context().is_valid else None
     recording = recording_of(session, context) if session else None
-    return Scope(recording, span, context) if recording else None
+    if recording is None:
+        return None
+    return Scope(recording, span, context, tags.handover(context) if span.get_span_context().is_remote else None)
 
 
 def remote_scope(context: otel_context.Context) -> Scope | None:
@@ -67,4 +69,4 @@ def remote_scope(context: otel_context.Context) -> Scope | None:
     lifecycle.join_providers(session)
     recording = recording_of(session, context) or Recording(session, {}, None, span.get_span_context().trace_id)
     # The baggage stays behind: an instrumented HTTP client would send it on to whatever it calls.
-    return Scope(recording, span, trace.set_span_in_context(span, otel_context.Context()))
+    return Scope(recording, span, trace.set_span_in_context(span, otel_context.Context()), tags.handover(context))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ContextDecorator
 from types import CoroutineType
@@ -28,7 +29,10 @@ _TRACE_CONTEXT, _BAGGAGE = TraceContextTextMapPropagator(), W3CBaggagePropagator
 
 
 def inject() -> dict[str, str]:
-    """The current rollout as W3C headers, for `resume` in another process. Empty outside a rollout."""
+    """The current rollout as W3C headers, for `resume` in another process. Empty outside a rollout.
+
+    Call it for each request: the headers hold the time, which orders calls that run where clocks differ.
+    """
     try:
         return _headers(None if state.off else current_scope())
     except Exception as error:
@@ -72,7 +76,9 @@ def _headers(scope: Scope | state.Silenced | None) -> dict[str, str]:
     if isinstance(scope, Scope):
         _TRACE_CONTEXT.inject(headers, scope.context)
         contents = scope.recording.contents
-        facts = tags.to_baggage(contents.tags, contents.group_id, contents.project_name)
+        # The time is by the clock of the span that `traceparent` names, which a relay has not recorded itself.
+        sent_ns = scope.handover[0] if scope.handover else time.time_ns()
+        facts = tags.to_baggage(contents.tags, contents.group_id, contents.project_name, sent_ns)
     _BAGGAGE.inject(headers, baggage.set_baggage(tags.BAGGAGE_KEY, facts, otel_context.Context()))
     return headers
 

@@ -206,10 +206,14 @@ class Recording:
 class Scope:
     """A place in a rollout under which calls can open: one of our spans, or a span in another process."""
 
-    __slots__ = ("context", "has_children", "recording", "span", "span_id", "tokenizer")
+    __slots__ = ("context", "handover", "has_children", "recording", "span", "span_id", "tokenizer")
 
-    def __init__(self, recording: Recording, span: trace.Span, context: otel_context.Context) -> None:
+    def __init__(
+        self, recording: Recording, span: trace.Span, context: otel_context.Context, handover: list[int] | None
+    ) -> None:
         self.recording, self.span, self.context = recording, span, context
+        self.handover = handover
+        """For a span in another process, what `tags.handover` gave when its headers arrived."""
         self.span_id = span.get_span_context().span_id
         self.tokenizer: KnownTokenizer | None = None
         self.has_children = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, unquote
@@ -14,7 +15,7 @@ from opentelemetry.trace import TraceState
 from otel_rollout._base import semconv
 from otel_rollout._base.config import parse_flag
 from otel_rollout._base.guard import contain
-from otel_rollout._base.jsontext import valid_unicode
+from otel_rollout._base.jsontext import from_json, valid_unicode
 from otel_rollout.journal.records import Tag
 
 TRACE_STATE_KEY = BAGGAGE_KEY = "otel_rollout"
@@ -60,8 +61,17 @@ def to_trace_state(tags: Mapping[str, Tag]) -> TraceState:
     return TraceState([(TRACE_STATE_KEY, text if len(text) <= _MAX_TRACE_STATE_CHARACTERS else "null")])
 
 
-def to_baggage(tags: Mapping[str, Tag], group_id: str | None, project_name: str) -> str:
-    return json.dumps({**tags, "group_id": group_id, "project_name": project_name}, separators=(",", ":"))
+def to_baggage(tags: Mapping[str, Tag], group_id: str | None, project_name: str, sent_ns: int) -> str:
+    facts = {**tags, "group_id": group_id, "project_name": project_name, "sent_ns": sent_ns}
+    return json.dumps(facts, separators=(",", ":"))
+
+
+def handover(context: Context | None) -> list[int] | None:
+    """When `inject` made the headers that the context came from, by the sender's clock, and the time now by ours."""
+    match from_json(baggage.get_baggage(BAGGAGE_KEY, context)):
+        case {"sent_ns": int(sent_ns)} if 0 < sent_ns < 2**62:
+            return [sent_ns, time.time_ns()]
+    return None
 
 
 def from_context(context: Context | None) -> dict[str, Tag] | None:

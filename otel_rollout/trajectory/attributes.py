@@ -14,7 +14,7 @@ _RESERVED = frozenset(
     (
         *(semconv.PROJECT_NAME, semconv.GROUP_ID, semconv.KIND, semconv.OUTCOME, semconv.INPUTS, semconv.OUTPUTS),
         *(semconv.JSON_FIELDS, semconv.SPAN_COUNT, semconv.ANNOTATION, semconv.CLOSED_EARLY, semconv.CONTEXT),
-        *(semconv.REASON, semconv.FIELD_NAMES, semconv.THREADS, semconv.VOCABULARY),
+        *(semconv.REASON, semconv.FIELD_NAMES, semconv.THREADS, semconv.VOCABULARY, semconv.HANDOVER),
     )
 )
 # A field goes under another name where its own is taken, or promises a type that the value does not have.

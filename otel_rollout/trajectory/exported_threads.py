@@ -74,7 +74,8 @@ class _ExportedConversations(Conversations):
         parts = self._parts(sides)
         main = parts.get(self._root.span_id) if self._root else next(iter(parts.values()), None)
         if main is None and self._root and self._root.span_id in sides:
-            main = self._from_root(sides)
+            elsewhere = {turn.span_id for part in parts.values() for thread in part for turn in thread.turns}
+            main = self._from_root({span_id: sides[span_id] for span_id in sides.keys() - elsewhere})
         added = {span_id: sides[span_id] for span_id in sides if self._spans[span_id].scope is None}
         known = [thread for part in (main or [], *parts.values()) for thread in part]
         added |= {turn.span_id: sides[turn.span_id] for t in known for turn in t.turns if turn.span_id in sides}

@@ -47,7 +47,7 @@ def unpack_spans(spans: Sequence[Span]) -> ExportedThreads:
         span.attributes = {
             name: value
             for name, value in given.items()
-            if name == semconv.CLOSED_EARLY
+            if name in (semconv.CLOSED_EARLY, semconv.HANDOVER)
             or not (
                 name.startswith(semconv.PREFIX) or name in moved or (name, value) == (semconv.ERROR_TYPE, span.outcome)
             )

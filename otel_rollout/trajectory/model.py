@@ -74,6 +74,8 @@ class Span(Deferring):
     """The content hash of the stored tokenizer that decodes its ids."""
     is_trimmed = False
     """Whether its inputs and outputs have been through an export, and lack what that leaves out."""
+    clock_shift_ns = 0
+    """What to add to its times to compare them with those of spans from other machines. `SpanTree` sets it."""
     received_attributes = None  # type: dict[str, Any] | None
     """For a span that came over OTLP, its attributes as they were sent."""
 
@@ -265,7 +267,7 @@ class Trajectory(Deferring):
 
     @property
     def start_ns(self) -> int:
-        return self.spans[0].start_ns
+        return (self.root or self.spans[0]).start_ns
 
     @property
     def duration_s(self) -> float:

@@ -4,10 +4,12 @@ import itertools
 
 import pytest
 
+import otel_rollout
 from otel_rollout.trajectory.build import build_trajectory
 from otel_rollout.trajectory.model import Span
 from otel_rollout.trajectory.templates import without_markup
-from tests.conversation.calls import assistant, kinds, system, user
+from otel_rollout.trajectory.tree import SpanTree
+from tests.conversation.calls import ask, assistant, kinds, rollout, system, user
 from tests.conversation.episodes import reply, request
 
 TASK = [system("You explore."), user("Find the key.")]
@@ -84,3 +86,15 @@ def test_resumed_replies_under_a_window_stay_whole(call):
     for built in in_every_order(calls):
         assert messages(built) == [*first, *second[2:], assistant("Done.")]
         assert kinds(built) == ["policy"]
+
+
+@pytest.mark.parametrize("uses", [1, 2])
+def test_headers_that_were_made_long_before_their_use_do_not_move_a_call(uses):
+    with rollout() as recorded:
+        headers = otel_rollout.inject()
+        ask(TASK, "east")
+        for number in range(uses):
+            with otel_rollout.resume(headers):
+                ask([user(f"Is this a good plan? {number}")], "no", model="other")
+    assert texts(recorded) == [*OPENING, "east"]
+    assert [span.call.model for span, _ in SpanTree(recorded.spans).walk()][1:] == [None, *["other"] * uses]

@@ -154,3 +154,17 @@ def test_a_batch_of_completions_gives_its_first_prompt_and_only_the_replies_to_t
     with rollout() as recorded:
         traced({"choices": choices}, prompt=[form("Peru:"), form("Norway:")], n=2)
     assert [texts(thread) for thread in recorded.threads] == [["Peru:", "Lima"], ["Peru:", "Cusco"]]
+
+
+@pytest.mark.parametrize(
+    ("instructions", "judges_each_turn"), [("Rate this dialogue. The solution: west.", False), ("West is right.", True)]
+)
+def test_a_judge_that_gets_the_history_under_its_own_system_prompt_stays_out(ask, instructions, judges_each_turn):
+    with rollout() as recorded:
+        history = [*TASK, ask(TASK, "east")]
+        if judges_each_turn:
+            ask([system(instructions), *history[1:], user("Well?")], "no")
+        history += [user("A chest."), ask([*history, user("A chest.")], "open")]
+        ask([system(instructions), *history[1:], user("Well?")], "no")
+    assert texts(recorded) == [*OPENING, "east", "A chest.", "open"]
+    assert len(recorded.threads) == 2 + judges_each_turn

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from otel_rollout.trajectory.model import DISCARDED, JUDGE, OTHER, POLICY, SIMULATED_USER, SUB_AGENT
-from otel_rollout.trajectory.threads.likeness import is_grading, names_a_reference, quotes
+from otel_rollout.trajectory.threads.likeness import asks_for_a_verdict, is_grading, names_a_reference, quotes
 from otel_rollout.trajectory.threads.numbering import MessageNumbers
 from otel_rollout.trajectory.threads.turn import Turn
 
@@ -27,9 +27,7 @@ class Chain:
 
 def find_chains(turns: list[Turn], numbers: MessageNumbers) -> list[Chain]:
     """Each chain comes after the one that it branches from."""
-    for turn in turns:
-        if _grades_the_history(turn, numbers):
-            turn.speaker = turn.speaker._replace(named_kind=JUDGE)
+    _name_side_calls(turns, numbers)
     latest = _latest_below(turns)
     tries: dict[object, list[Turn]] = {}
     for turn in (turn for turn in turns if turn.previous is None):
@@ -59,14 +57,29 @@ def find_chains(turns: list[Turn], numbers: MessageNumbers) -> list[Chain]:
     return chains
 
 
-def _grades_the_history(turn: Turn, numbers: MessageNumbers) -> bool:
-    """Whether a call that nothing goes on from puts a judge's question to the policy's own model."""
-    before = turn.previous
-    if before is None or turn.start is None or turn.following or turn.resumes or turn.own_kind:
-        return False
-    asked = numbers.gists[turn.keys[-1]]
+def _name_side_calls(turns: list[Turn], numbers: MessageNumbers) -> None:
+    """Finds the calls that put a question about the policy's history to the policy's own model."""
+    passed_over: set[int] = set()
+    for turn in turns:
+        before = turn.previous
+        if before is None or turn.start is None or turn.following or turn.resumes or turn.own_kind:
+            continue
+        if _grades_the_history(turn, before, numbers):
+            turn.speaker = turn.speaker._replace(named_kind=JUDGE)
+        elif (first := turn.keys[0]) != before.keys[0] and numbers.gists[first].role == "system":
+            # The last call is no turn either, if the loop passed over another with the same instructions.
+            if any(rival.keys[:1] == before.keys[:1] and rival.order > turn.order for rival in before.following):
+                passed_over.add(first)
+            elif first in passed_over:
+                turn.speaker = turn.speaker._replace(named_kind=OTHER)
+
+
+def _grades_the_history(turn: Turn, before: Turn, numbers: MessageNumbers) -> bool:
+    opening, asked, earlier = (numbers.gists[key] for key in (turn.keys[0], turn.keys[-1], before.keys[0]))
     if asked.role != "user" or turn.span.call.tool_definitions:
         return False
+    if opening.role == "system" and asks_for_a_verdict(opening.text, earlier.text):
+        return True
     # An environment's feedback, which comes through the loop's own op, may speak of a grader too.
     if turn.span.name == before.span.name and (turn.actions > before.actions or not names_a_reference(asked.text)):
         return False

@@ -10,7 +10,7 @@ from otel_rollout.trajectory import genai
 from otel_rollout.trajectory.calls import ModelCall
 from otel_rollout.trajectory.content import content_text
 from otel_rollout.trajectory.model import Span
-from otel_rollout.trajectory.tree import SpanTree
+from otel_rollout.trajectory.tree import SpanTree, overlap
 
 _COUNTS = (semconv.INPUT_TOKENS, semconv.OUTPUT_TOKENS)
 _TOOL_KEYS = (semconv.TOOL_NAME, semconv.TOOL_CALL_ID)
@@ -106,12 +106,6 @@ def _are_twins(first: Span, second: Span) -> bool:
     if first.scope == second.scope:
         return all(said) and len(ids) == 2 and None in ids and first.call.model == second.call.model
     return all(said) or len({span.output_tokens for span in (first, second)} - {None}) < 2
-
-
-def overlap(first: Span, second: Span) -> bool:
-    return (first.end_ns is None or second.start_ns < first.end_ns) and (
-        second.end_ns is None or first.start_ns < second.end_ns
-    )
 
 
 def _said(call: ModelCall) -> tuple[str, list[str]] | None:

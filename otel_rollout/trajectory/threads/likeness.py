@@ -16,6 +16,7 @@ _GRADING = re.compile(
     r"\b(?:grade[rs]?|grading|judge|evaluator|rubric|ground truth|(?:reference|gold|correct|expected) (?:answer|is))\b",
     re.I,
 )
+_VERDICT = re.compile(r"\b(?:rate|rating|score|evaluate|assess|verdict|reference|solution)\b", re.I)
 _REFERENCE = re.compile(r"\b(?:ground truth|(?:reference|gold) answer)\b", re.I)
 _ANSWER = re.compile(r"\b(?:ground truth|rubric|reference|gold|correct|expected|answer|solution)\b", re.I)
 _SUMMARY = re.compile(r"\b(?:summar|recap|compact|condens)", re.I)
@@ -75,6 +76,11 @@ def resemble(first: str, second: str) -> bool:
 def is_grading(text: str, earlier: str) -> bool:
     """Whether a text speaks of grading where the earlier one did not. Its call is then taken for a judge's."""
     return bool(_GRADING.search(text)) and not _GRADING.search(earlier)
+
+
+def asks_for_a_verdict(text: str, earlier: str) -> bool:
+    """As `is_grading`, with words too common to go by unless the text has replaced the whole system prompt."""
+    return not resemble(text, earlier) and bool(_VERDICT.search(text)) and not _VERDICT.search(earlier)
 
 
 def names_a_reference(text: str) -> bool:

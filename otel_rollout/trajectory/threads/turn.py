@@ -13,8 +13,7 @@ from otel_rollout.trajectory.content import Message
 from otel_rollout.trajectory.kinds import SIDE_KINDS, words
 from otel_rollout.trajectory.model import JUDGE, OTHER, SIMULATED_USER, SUB_AGENT, Span
 from otel_rollout.trajectory.templates import Template
-from otel_rollout.trajectory.threads.duplicates import overlap
-from otel_rollout.trajectory.tree import SpanTree
+from otel_rollout.trajectory.tree import SpanTree, overlap
 
 _KIND_UNDER = {semconv.REWARD_KIND: JUDGE, semconv.TOOL: SUB_AGENT, semconv.ENV: SIMULATED_USER, semconv.LLM: OTHER}
 _KIND_OF_WORD = dict.fromkeys(("judge", "grader", "evaluator", "verifier", "critic"), JUDGE) | {
