@@ -19,7 +19,7 @@ PEERS = .venv-weave/weave.stamp .venv-agents/agents.stamp .venv-harbor/harbor.st
 # These trainers' own packages are laid over .venv by their tests, so that they share its torch.
 LAYERS = .venv-unsloth/layer.stamp .venv-swift/layer.stamp .venv-skyrl/layer.stamp
 
-.PHONY: help demo test test-heavy test-newest test-oldest quick lint format docs bench
+.PHONY: help demo test heavy-half light-half test-heavy test-newest test-oldest quick lint format docs bench
 
 help:
 	@echo "make demo    trace a small model on the CPU, into the journal and MLflow"
@@ -33,7 +33,15 @@ help:
 demo: .venv/demo.stamp
 	$(BIN)/python examples/calculator_agent.py
 
-test: lint test-newest test-oldest test-heavy
+# The two halves run side by side, because installing and starting servers leave a core idle for much of the time.
+test: $(UV)
+	$(MAKE) -j2 --keep-going heavy-half light-half
+
+heavy-half:
+	$(MAKE) -j1 test-heavy
+
+light-half:
+	$(MAKE) -j1 lint test-newest test-oldest
 
 test-heavy: .venv/dev.stamp $(PEERS) $(LAYERS)
 	$(BIN)/python $(PYTEST) -m "backend or framework or browser"
