@@ -86,7 +86,8 @@ _FLAG = _Shape(
 )
 
 # These cheaper searches rule several shapes out at once.
-_AFTER_DASH = re.compile(r"-(?:-[A-Za-z]|[\w-]{20}(?:(?<=sk-.{20})|(?<=x(?:ox.|app)-.{20})))", re.ASCII)
+# The first fails at once within a row of dashes, as in a table.
+_AFTER_DASH = re.compile(r"-\w(?:(?<=--.)|(?:(?<=sk-.)|(?<=x(?:ox.|app)-.))[\w-]{19})", re.ASCII)
 _AFTER_UNDERSCORE = re.compile(r"_[A-Za-z0-9]{24}")
 _CAPITALS = re.compile(r"I(?:A[A-Z\d]{16}|za|VATE KEY)")
 

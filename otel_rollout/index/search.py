@@ -20,8 +20,8 @@ _BLOCKS_A_TRANSACTION = 8
 
 def snippet(text: str, wanted: str, before: int = 70, after: int = 160) -> tuple[str, str, str]:
     """What comes before the first match, the match, and what follows it."""
-    text, wanted = unicodedata.normalize("NFC", text), fold(wanted)
-    if len(folded := fold(text)) != len(text):
+    text, wanted = unicodedata.normalize("NFC", text), fold(wanted).decode()
+    if len(folded := fold(text).decode()) != len(text):
         text = folded
     start = max(0, folded.find(wanted))
     end = start + len(wanted) * (wanted in folded)
@@ -31,7 +31,7 @@ def snippet(text: str, wanted: str, before: int = 70, after: int = 160) -> tuple
 
 def find(store: IndexStore, frames: FrameIndex, where: str, parameters: Mapping[str, Any], text: str) -> list[int]:
     """The numbers of the rollouts that hold the text. It covers those that meet `where`, and may give others too."""
-    db, wanted, found = store.db, fold(text).encode(), []
+    db, wanted, found = store.db, fold(text), []
     among = f"FROM rollouts LEFT JOIN text_members USING (number) WHERE {where}"
     with db:
         # We read one snapshot of the index, since another command may drop a block meanwhile.

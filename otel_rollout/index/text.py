@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from otel_rollout._base import semconv
 from otel_rollout._base.jsontext import as_text, from_json
@@ -32,8 +32,7 @@ def searchable_text(rollout: Trajectory) -> str:
         messages = (message for thread in rollout.threads for message in thread.messages[thread.shared :])
         texts = ["\n".join(text for message in messages for text in _message_texts(message))]
     while "\\" in texts[-1] and len(texts) <= _ESCAPE_DEPTH:
-        lines = (_ESCAPE.subn(_unescape, line) for line in texts[-1].split("\n") if "\\" in line)
-        escaped = "\n".join(line for line, count in lines if count)
+        escaped = _ESCAPE.sub(_unescape, "\n".join(_lines_with_escapes(texts[-1])))
         # An emoji is escaped as two halves, which this joins.
         texts.append(escaped.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
     return "\n".join(texts)
@@ -72,7 +71,8 @@ def _one_token_sequence(rollout: Trajectory) -> list[Span]:
 
 def _decoded_at_once(rollout: Trajectory, last: Span) -> str:
     assert last.decoder
-    decoder, ids = last.decoder.decoder, [*(last.call.prompt_ids or ()), *(last.call.choice.token_ids or ())]
+    decoder, ids = last.decoder.decoder, cast("list[int]", (last.call.prompt_ids or [])[:])
+    ids += last.call.choice.token_ids or ()
     # What came after the last reply is in the spans of the last tools, or else in the loop's own tokens.
     tools = (span for span in rollout.spans if span.kind == semconv.TOOL and not ends_before(span, last))
     results = [without_images(as_text(plain(span.lazy_result))) for span in tools if span.lazy_result is not None]
@@ -93,6 +93,13 @@ def _message_texts(message: Message) -> Iterator[str]:
         # A reply that came as tokens has the call in its content too.
         if not (name in content and arguments in content):
             yield f"{name}({arguments})"
+
+
+def _lines_with_escapes(text: str) -> Iterator[str]:
+    end = 0
+    while found := _ESCAPE.search(text, end):
+        end = len(text) if (end := text.find("\n", found.end())) < 0 else end
+        yield text[text.rfind("\n", 0, found.start()) + 1 : end]
 
 
 def _unescape(escape: re.Match[str]) -> str:

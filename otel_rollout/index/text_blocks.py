@@ -14,8 +14,6 @@ from collections.abc import Callable, Sequence
 
 import zstandard
 
-from otel_rollout._base.jsontext import valid_unicode
-
 # A bit of a 64-bit integer stands for each rollout of a block.
 BLOCK_ROLLOUTS = 64
 _EVERY_MEMBER = 2**BLOCK_ROLLOUTS - 1
@@ -26,23 +24,24 @@ Block = dict[str, bytes]
 """The columns of `text_blocks` but `members`: `words`, their `owners`, the `text`, and where each rollout's `ends`."""
 
 
-def fold(text: str) -> str:
-    """The form in which text is compared: in one case, and with each character spelled in one way."""
+def fold(text: str) -> bytes:
+    """The form in which text is compared: as UTF-8, in one case, and with each character spelled in one way."""
+    data = text.encode(errors="backslashreplace").lower()
     if text.isascii():
-        return text.lower()
+        return data
     # Line by line, since most lines of most texts need no more than that.
-    return "\n".join([line.lower() if line.isascii() else _fold_unicode(line) for line in text.split("\n")])
+    return b"\n".join([line if line.isascii() else _fold_unicode(line) for line in data.split(b"\n")])
 
 
-def _fold_unicode(text: str) -> str:
-    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", valid_unicode(text)).casefold())
+def _fold_unicode(line: bytes) -> bytes:
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", line.decode()).casefold()).encode()
 
 
 def build_block(texts: Sequence[str]) -> Block:
     whole, ends = bytearray(), array("Q")
     owners: dict[bytes, int] = defaultdict(int)
     for position, text in enumerate(texts):
-        folded, bit = fold(text).encode(), 1 << position
+        folded, bit = fold(text), 1 << position
         for word in set(folded.split()):
             owners[word] |= bit
         whole += folded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import pickle
 import queue
@@ -12,6 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
+
+from otel_rollout._base.collector import collect_seldom
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -100,7 +103,10 @@ def serve() -> None:
     """The loop of a worker process, which ends when its input does."""
     results, sys.stdout = sys.stdout.buffer, sys.stderr
     with suppress(Exception):
-        while True:
+        for count in itertools.count():
             request: tuple[Callable[[Any], Any], Any] = pickle.load(sys.stdin.buffer)
+            if count == 0:
+                # Loading the first request has imported what the tasks need.
+                collect_seldom()
             pickle.dump(request[0](request[1]), results)
             results.flush()

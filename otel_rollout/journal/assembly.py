@@ -30,6 +30,7 @@ from otel_rollout.trajectory.from_otel import unpack_spans
 from otel_rollout.trajectory.lazy import LazyText, plain
 from otel_rollout.trajectory.model import Annotation, Event, Span, StoredValues, Text, Trajectory
 from otel_rollout.trajectory.span_text import TextDecoder
+from otel_rollout.trajectory.threads import Conversations
 
 _FindDecoder = Callable[[str], TextDecoder | None]
 _HexId = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]+$")]
@@ -42,6 +43,9 @@ class _Details(msgspec.Struct):
     links: list[tuple[_HexId, _HexId]] = msgspec.field(default_factory=list)
     scope: str | None = None
     kind: str = "INTERNAL"
+
+
+_NO_DETAILS = _Details()
 
 
 @dataclass
@@ -88,7 +92,9 @@ def read_segment(file: JournalFile, frames: Sequence[Frame], *, growing: bool, t
     except (msgspec.ValidationError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise UnreadableRecordError(describe(error)) from error
     segment.run_directory = file.path.parent
-    if any(isinstance(span.attributes.get(semconv.INPUT_MESSAGES), LazyText) for span in segment.spans):
+    if segment.is_received and any(
+        isinstance(span.attributes.get(semconv.INPUT_MESSAGES), LazyText) for span in segment.spans
+    ):
         tapes.stop_keeping()
     for span in segment.spans:
         if span.end_ns is None and not growing:
@@ -137,8 +143,8 @@ def assemble(rollout_id: str, segments: Sequence[Segment], annotations: Iterable
     main = ordered[-1]
     # A span may be here several times: sent again, or both in a node's journal and in a receiver's.
     by_origin = sorted(ordered, key=lambda segment: not segment.is_received)
-    latest = {span.span_id: (span, segment.is_received) for segment in by_origin for span in segment.spans}
-    exported = unpack_spans([span for span, is_received in latest.values() if is_received])
+    latest = {span.span_id: span for segment in by_origin for span in segment.spans}
+    received = [span for s in by_origin if s.is_received for span in s.spans if latest[span.span_id] is span]
     # Another SDK may have put the tags on one span and the reward on another.
     fields = {name: value for s in ordered if s.is_received and main.is_received for name, value in s.fields.items()}
     trajectory = build_trajectory(
@@ -147,11 +153,11 @@ def assemble(rollout_id: str, segments: Sequence[Segment], annotations: Iterable
         tags=main.latest.tags,
         group_id=main.latest.group_id,
         fields=fields | main.fields,
-        spans=[span for span, _ in latest.values()],
+        spans=latest.values(),
         annotations=annotations,
         resource=main.resource,
         context=main.latest.context,
-        conversations_of=exported.read,
+        conversations_of=unpack_spans(received).read if received else Conversations,
     )
     trajectory.run_directory = main.run_directory
     return trajectory
@@ -167,33 +173,37 @@ def _mapping(value: Any) -> dict[str, Any]:
 
 
 def _span(record: SpanRecord, values: SegmentValues, decoder: _FindDecoder | None, is_received: bool) -> Span:
-    details = msgspec.convert(restore(record.details, values.tapes), _Details) if record.details else _Details()
-    span = Span(
-        span_id=f"{record.span_id:016x}",
-        parent_id=None if record.parent_id is None else f"{record.parent_id:016x}",
-        name=record.name,
-        kind=record.kind or "",
-        start_ns=record.start_ns,
-        end_ns=record.end_ns,
-        outcome=semconv.RUNNING if record.end_ns is None else record.outcome or semconv.OK,
-        error=None if record.error is None else str(restore(record.error, values.tapes)),
-        attributes=_attributes(record.attributes, values, is_received and details.scope is None),
-        events=details.events,
-        links=details.links,
-        tokenizer=record.tokenizer,
-        scope=details.scope,
-        otel_kind=details.kind,
+    details = msgspec.convert(restore(record.details, values.tapes), _Details) if record.details else _NO_DETAILS
+    is_received_op = is_received and details.scope is None
+    fields = {
+        "span_id": f"{record.span_id:016x}",
+        "parent_id": None if record.parent_id is None else f"{record.parent_id:016x}",
+        "name": record.name,
+        "kind": record.kind or "",
+        "start_ns": record.start_ns,
+        "end_ns": record.end_ns,
+        "outcome": semconv.RUNNING if record.end_ns is None else record.outcome or semconv.OK,
+        "error": None if record.error is None else str(restore(record.error, values.tapes)),
+        "attributes": {} if record.attributes is None else _attributes(record.attributes, values, is_received_op),
+        "input_messages": [],
+        "output_messages": [],
+        "events": details.events.copy(),
+        "links": details.links.copy(),
+        "scope": details.scope,
+        "otel_kind": details.kind,
+        "tokenizer": record.tokenizer,
+    }
+    stored = StoredValues(
+        _mapping(values.lazy(record.inputs)),
+        functools.partial(values.lazy, record.outputs),
+        _text(record.text, values) if record.text else None,
+        functools.partial(decoder, record.tokenizer) if decoder and record.tokenizer else None,
     )
-    find_decoder = functools.partial(decoder, record.tokenizer) if decoder and record.tokenizer else None
-    inputs, outputs = _mapping(values.lazy(record.inputs)), values.lazy(record.outputs)
-    span.restore_on_use(StoredValues(inputs, outputs, _text(record.text, values), find_decoder))
-    return span
+    return Span.from_stored(fields, stored)
 
 
 def _attributes(captured: Captured, values: SegmentValues, is_received_op: bool) -> dict[str, Any]:
     """Large messages on a received span stay lazy. They are only ever parsed, and their text would double them."""
-    if captured is None:
-        return {}
     packed = _mapping(captured).get(semconv.INPUT_MESSAGES) if is_received_op else None
     if not (isinstance(packed, Ext) and is_ours(captured)):
         return _mapping(restore_with(captured, values.whole))
@@ -201,10 +211,8 @@ def _attributes(captured: Captured, values: SegmentValues, is_received_op: bool)
     return _mapping(others) | {semconv.INPUT_MESSAGES: values.lazy(packed)}
 
 
-def _text(captured: Captured, values: SegmentValues) -> Text | None:
+def _text(captured: Captured, values: SegmentValues) -> Text:
     """What the worker decoded. The prompt stays lazy, since each one repeats the one before."""
-    if not captured:
-        return None
     prompt, *rest = values.lazy(captured)
     is_lazy = isinstance(prompt, LazyText)
     text = msgspec.convert([None if is_lazy else prompt, *plain(rest)], Text)

@@ -29,6 +29,7 @@ class StoredTapes:
             if not stretches or stretches[-1].end < chunk.offset:
                 stretches.append(_Stretch(chunk.offset))
             stretches[-1].add(chunk)
+        self._unbroken = {tape: each[0] for tape, each in self._tapes.items() if len(each) == 1}
         self._starts = {tape: [stretch.start for stretch in stretches] for tape, stretches in self._tapes.items()}
 
     def stop_keeping(self) -> None:
@@ -40,13 +41,14 @@ class StoredTapes:
     def check(self, tape: int, ranges: Sequence[int]) -> None:
         """Raises `MissingBytesError` where `read` would."""
         if len(ranges) == 2:
-            self._stretch(tape, *ranges)
-            return
-        self._stretches(tape, ranges)
+            self._stretch(tape, ranges[0], ranges[1])
+        else:
+            self._stretches(tape, ranges)
 
     def read(self, tape: int, ranges: Sequence[int]) -> bytes:
         if len(ranges) == 2:
-            return bytes(self._stretch(tape, *ranges).read(ranges[0], ranges[0] + ranges[1]))
+            start, length = ranges
+            return bytes(self._stretch(tape, start, length).read(start, start + length))
         stretches, starts, lengths = self._stretches(tape, ranges), ranges[::2], ranges[1::2]
         kept = {stretch: stretch.kept() for stretch in set(stretches)}
         if any(view is None for view in kept.values()):
@@ -67,10 +69,12 @@ class StoredTapes:
         return stretches
 
     def _stretch(self, tape: int, start: int, length: int) -> _Stretch:
-        index = bisect_right(self._starts.get(tape, ()), start) - 1
-        if index < 0 or length < 0 or start + length > self._tapes[tape][index].end:
+        stretch = self._unbroken.get(tape)
+        if stretch is None and (index := bisect_right(self._starts.get(tape, ()), start)):
+            stretch = self._tapes[tape][index - 1]
+        if stretch is None or not stretch.start <= start <= start + length <= stretch.end:
             raise MissingBytesError
-        return self._tapes[tape][index]
+        return stretch
 
 
 class _Stretch:
@@ -103,7 +107,7 @@ class _Stretch:
         return self._kept
 
     def read(self, start: int, end: int) -> bytes | memoryview:
-        kept = self.kept()
+        kept = self._kept or self.kept()
         return self._read_through(start, end) if kept is None else kept[start - self.start : end - self.start]
 
     def _read_through(self, start: int, end: int) -> bytes:

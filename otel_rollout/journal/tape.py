@@ -43,7 +43,8 @@ def slice_ranges(ranges: Ranges, offset: int, size: int = _EDITS_OFFSET) -> Rang
     for start, length in zip(ranges[::2], ranges[1::2], strict=True):
         if offset < length and size > 0:
             found += (start + offset, min(length - offset, size))
-            size -= found[-1]
+            if (size := size - found[-1]) == 0:
+                break
         offset = max(0, offset - length)
     return found
 

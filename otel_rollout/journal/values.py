@@ -120,7 +120,7 @@ def restore_with(value: Captured, expand_one: Callable[[Ext], Any]) -> Any:
 
 def read_reference(packed: Ext) -> Reference:
     tape, ranges, detail = _decode_reference(packed.data)
-    if (size := sum(ranges[1::2])) > records.MAX_SECTION_BYTES:
+    if (size := ranges[1] if len(ranges) == 2 else sum(ranges[1::2])) > records.MAX_SECTION_BYTES:
         raise ValueError("larger than any value that is written")
     return Reference(_CODES[packed.code], tape, ranges, detail, size)
 

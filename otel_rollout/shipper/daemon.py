@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import logging
 import os
@@ -10,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+from otel_rollout._base.collector import collect_seldom
 from otel_rollout._base.guard import logger
 from otel_rollout._base.redaction import scrub_message
 from otel_rollout.delivery.cursor import delivery_path
@@ -23,7 +23,6 @@ from otel_rollout.shipper.shipper import Shipper
 GIVE_UP_SECONDS = 30.0
 # Training comes first when cores are short.
 _NICENESS = 5
-_OBJECTS_IN_A_BATCH = 10_000
 
 
 class _ScrubbedLog(io.TextIOWrapper):
@@ -39,10 +38,7 @@ def main(root: str, run: str, route_id: str) -> None:
     logging.basicConfig(format="%(asctime)s %(process)d %(message)s")
     logger.setLevel(logging.INFO)
     os.nice(_NICENESS)
-    # The modules live as long as the process, so the collector need not walk them again after every few batches.
-    gc.freeze()
-    # A batch's objects live until it is answered, so the collector would find nothing if it looked sooner.
-    gc.set_threshold(_OBJECTS_IN_A_BATCH)
+    collect_seldom()
     try:
         serve(Path(root), Path(run), route_id)
     except Exception:

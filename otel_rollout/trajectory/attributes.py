@@ -57,11 +57,14 @@ def is_ours(attributes: Mapping[str, Any]) -> bool:
 
 def plain_attributes(values: Mapping[str, Any]) -> dict[str, Any]:
     """Values as OTLP can carry them: scalars and uniform lists as they are, all else as JSON text."""
-    return {
-        name if name.isascii() else valid_unicode(name): _plain(value)
-        for name, value in values.items()
-        if value is not None
-    }
+    found = {}
+    for name, value in values.items():
+        kind = type(value)
+        # The common cases come first, to spare a call for each.
+        is_plain = value.isascii() if kind is str else kind is float or (kind is int and -(2**63) <= value < 2**63)
+        if value is not None:
+            found[name if name.isascii() else valid_unicode(name)] = value if is_plain else _plain(value)
+    return found
 
 
 def _is_scalar(value: object) -> bool:
@@ -70,7 +73,7 @@ def _is_scalar(value: object) -> bool:
 
 def _is_native(value: object) -> bool:
     if isinstance(value, (list, tuple)):
-        return all(type(item) is type(value[0]) and _is_scalar(item) for item in value)
+        return len(set(map(type, value))) < 2 and all(map(_is_scalar, value))
     return _is_scalar(value)
 
 

@@ -30,7 +30,8 @@ class ContentAttributes:
         self._rollout, self._trimmer = rollout, Trimmer(token_ids=token_ids)
         self._turn_ids = {turn.span_id for thread in rollout.threads for turn in thread.turns}
         messages = (message for span in rollout.spans for message in (*span.input_messages, *span.output_messages))
-        self._pictures = {url for message in messages for url in _large_pictures(message)}
+        in_parts = (message["content"] for message in messages if isinstance(message["content"], list))
+        self._pictures = {url for parts in in_parts for url in _large_pictures(parts)}
         # A payload may hold a picture's base64 alone. Its length and its end tell it well enough.
         self._picture_ends = {_end(url.partition(",")[2]) for url in self._pictures}
         self._root_budget = _ROOT_PICTURE_CHARACTERS
@@ -87,10 +88,11 @@ class ContentAttributes:
                 _PICTURE_MARK if is_large and (value in self._pictures or _end(value) in self._picture_ends) else value
             )
         if kind is dict:
-            return {
-                key: item if type(item) is str and not self._pictures else self._payload(item)
-                for key, item in value.items()
-            }
+            checked = value.copy()
+            for key, item in value.items():
+                if type(item) is not str or self._pictures:
+                    checked[key] = self._payload(item)
+            return checked
         if kind is list:
             return value if _are_finite_numbers(value) else list(map(self._payload, value))
         if kind is float and math.isfinite(value):
@@ -102,19 +104,19 @@ class ContentAttributes:
     ) -> None:
         if inputs:
             attributes[semconv.INPUT_MESSAGES] = self._encode(list(map(to_parts, inputs)))
-        replies = [to_parts(reply) | {"finish_reason": finish_reason(reply, _reason(span))} for reply, span in outputs]
+        replies = []
+        for reply, span in outputs:
+            replies.append(written := to_parts(reply))
+            written["finish_reason"] = finish_reason(reply, _reason(span) if span else None)
         if replies:
             attributes[semconv.OUTPUT_MESSAGES] = self._encode(replies)
 
 
-def _reason(span: Span | None) -> str | None:
-    if span is None:
-        return None
+def _reason(span: Span) -> str | None:
     return span.call.choice.finish_reason or ("error" if span.outcome in semconv.FAILED_OUTCOMES else None)
 
 
-def _large_pictures(message: Message) -> list[str]:
-    parts = message["content"] if isinstance(message["content"], list) else ()
+def _large_pictures(parts: list[dict[str, Any]]) -> list[str]:
     urls = (part["image_url"]["url"] for part in parts if part["type"] != "text")
     return [url for url in urls if len(url) > _REPEATED_PICTURE_CHARACTERS]
 

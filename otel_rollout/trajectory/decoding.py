@@ -46,12 +46,12 @@ class Decoder:
 
     def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
         """The text that `ids` add to that of the ids before them."""
-        for length in range(min(len(before), CONTEXT_TOKENS) if self.needs_context else 0, 0, -1):
+        for length in range(min(len(before), CONTEXT_TOKENS), 0, -1) if self.needs_context else ():
             # A context that begins within a character would spoil the bytes that follow it.
             known = self.decode_raw(before[-length:])
             if BROKEN not in known and (joined := self.decode_raw([*before[-length:], *ids])).startswith(known):
                 return self._scrub(joined[len(known) :])
-        return self.decode(ids)
+        return self._scrub(self.decode_raw(ids))
 
     def decode_raw(self, ids: Sequence[int]) -> str:
         """The text with any secrets still in it."""

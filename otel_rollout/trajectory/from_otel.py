@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ def unpack_spans(spans: Sequence[Span]) -> ExportedThreads:
         inputs = inputs if isinstance(inputs, dict) else {} if inputs is None else {"input": inputs}
         if span.kind == semconv.LLM:
             inputs, outputs = numbers.restore(inputs, (span.name, "in")), numbers.restore(outputs, (span.name, "out"))
-        span.restore_on_use(StoredValues(inputs, outputs, None, find_decoder))
+        span.restore_on_use(StoredValues(inputs, itertools.repeat(outputs).__next__, None, find_decoder))
         moved = (*semconv.TAGS, *((semconv.TOOL_ARGUMENTS, semconv.TOOL_RESULT) if span.scope is None else ()))
         span.attributes = {
             name: value

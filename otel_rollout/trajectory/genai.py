@@ -21,15 +21,24 @@ def model_attributes(inputs: Mapping[str, Any], outputs: object) -> dict[str, An
 
 
 def call_attributes(call: ModelCall) -> dict[str, Any]:
-    counts = [len(choice.token_ids) for choice in call.choices if choice.token_ids is not None]
-    found = {
-        semconv.INPUT_TOKENS: call.input_tokens if call.prompt_ids is None else len(call.prompt_ids),
-        semconv.OUTPUT_TOKENS: sum(counts) if counts else call.output_tokens,
-        semconv.FINISH_REASONS: [choice.finish_reason for choice in call.choices if choice.finish_reason] or None,
-        semconv.REQUEST_MODEL: call.model,
-        **{semconv.REQUEST_PREFIX + name: value for name, value in call.parameters.items()},
-    }
-    return {name: value for name, value in found.items() if value is not None}
+    counts, reasons = [], []
+    found: dict[str, Any] = {}
+    for choice in call.choices:
+        if choice.token_ids is not None:
+            counts.append(len(choice.token_ids))
+        if choice.finish_reason:
+            reasons.append(choice.finish_reason)
+    for name, value in (
+        (semconv.INPUT_TOKENS, call.input_tokens if call.prompt_ids is None else len(call.prompt_ids)),
+        (semconv.OUTPUT_TOKENS, sum(counts) if counts else call.output_tokens),
+        (semconv.FINISH_REASONS, reasons or None),
+        (semconv.REQUEST_MODEL, call.model),
+    ):
+        if value is not None:
+            found[name] = value
+    for name, value in call.parameters.items():
+        found[semconv.REQUEST_PREFIX + name] = value
+    return found
 
 
 def without_model_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +53,7 @@ def attributes_for(span: Span) -> dict[str, Any]:
         found |= call_attributes(span.call)
     elif span.kind == semconv.TOOL:
         arguments = flattened(span.lazy_inputs)
-        call = flattened(as_dict(span.lazy_inputs.get("tool_call")))
+        call = flattened(as_dict(span.lazy_inputs.get("tool_call"))) if "tool_call" in arguments else {}
         name, call_id = as_str(arguments.get("tool_name") or call.get("name")), arguments.get("tool_call_id")
         if span.scope is not None:
             name, call_id, _, _ = read_tool(span.attributes, span.name)

@@ -90,11 +90,13 @@ def _infer_kind(span: Span, *, has_children: bool, calls_model: bool) -> str:
         return str(named)
     if calls_model:
         return semconv.AGENT
+    if named:
+        return semconv.LLM
     call = span.call
-    if call.choice.mask is not None and not all(call.choice.mask) and not named:
+    if call.choice.mask is not None and not all(call.choice.mask):
         # The result holds tokens that the model did not sample, so this is a loop.
         return semconv.AGENT
     sampled = semconv.OUTPUT_TOKENS in span.attributes or call.choice.token_ids is not None
-    if sampled or named or (call.from_client and call.has_prompt):
+    if sampled or (call.from_client and call.has_prompt):
         return semconv.LLM
     return semconv.AGENT if has_children else semconv.FUNCTION

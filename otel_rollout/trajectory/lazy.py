@@ -28,6 +28,10 @@ class LazyText(Lazy):
     def plain(self) -> str:
         raise NotImplementedError
 
+    def after(self, earlier: object) -> tuple[int, str] | None:
+        """The length of an earlier text and what follows it in this one, if it is quick to see that this extends it."""
+        return None
+
 
 # `isinstance` is ten times slower on an abstract base class, and readers ask it of every value.
 if TYPE_CHECKING:
@@ -107,14 +111,17 @@ class LazyList(Lazy, _Sequence):
         return iter(self.tail(0)[::-1])
 
 
+_SCALARS = frozenset((str, int, float, bool, type(None)))
+
+
 def plain(value: Any) -> Any:
     """The value with every lazy part of it restored."""
     kind = type(value)
     if kind is dict:
-        return {key: plain(item) for key, item in value.items()}
+        return {key: item if type(item) in _SCALARS else plain(item) for key, item in value.items()} if value else {}
     if kind is list:
-        return [plain(item) for item in value]
-    return value if kind is str or kind is int or not isinstance(value, Lazy) else value.plain()
+        return [item if type(item) in _SCALARS else plain(item) for item in value]
+    return value.plain() if isinstance(value, Lazy) else value
 
 
 def shared_length(first: Any, second: Any) -> int:
@@ -169,8 +176,9 @@ class Deferring:
     def settle(self, **values: Any) -> None:
         """Give deferred fields their values. One that has been assigned to meanwhile keeps its own."""
         state = self.__dict__
-        state["_makers"] = {name: make for name, make in state.get("_makers", {}).items() if name not in values}
+        state["_makers"] = makers = state.get("_makers", {}).copy()
         for name, value in values.items():
+            makers.pop(name, None)
             state.setdefault(name, value)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from otel_rollout._base.jsontext import as_text, from_json, to_json
 from otel_rollout.trajectory.content import Message
 from otel_rollout.trajectory.messages import read_message
 
-_IN_PARTS = ("content", "reasoning_content", "tool_calls")
 _FINISH_REASONS = {
     **dict.fromkeys(("end_turn", "stop_sequence", "eos", "completed"), "stop"),
     **dict.fromkeys(("max_tokens", "max_output_tokens"), "length"),
@@ -17,18 +16,19 @@ _FINISH_REASONS = {
 
 
 def to_parts(message: Message) -> dict[str, Any]:
-    content = message["content"]
-    written = {key: value for key, value in message.items() if key not in _IN_PARTS}
+    written = {**message}
+    content, calls = written.pop("content"), written.pop("tool_calls", None)
     parts = written["parts"] = []
-    if "reasoning_content" in message:
-        parts.append({"type": "reasoning", "content": message["reasoning_content"]})
+    if "reasoning_content" in written:
+        parts.append({"type": "reasoning", "content": written.pop("reasoning_content")})
     if isinstance(content, list):
         parts += map(_content_part, content)
     elif message["role"] == "tool":
         parts.append({"type": "tool_call_response", "id": written.pop("tool_call_id", None), "response": content})
-    elif content or not message.get("tool_calls"):
+    elif content or not calls:
         parts.append({"type": "text", "content": content})
-    parts += map(_call_part, message.get("tool_calls", ()))
+    if calls:
+        parts += map(_call_part, calls)
     return written
 
 

@@ -34,11 +34,14 @@ def is_message(value: object) -> bool:
 
 
 def read_messages(items: Iterable[object]) -> list[Message]:
-    messages: list[Message] = []
-    for item in items:
-        for message in read_message(item):
-            append_message(messages, message)
-    return messages
+    return joined_replies(message for item in items for message in read_message(item))
+
+
+def joined_replies(messages: Iterable[Message]) -> list[Message]:
+    joined: list[Message] = []
+    for message in messages:
+        append_message(joined, message)
+    return joined
 
 
 def append_message(messages: list[Message], message: Message) -> None:

@@ -40,7 +40,8 @@ class StoredValues(NamedTuple):
     """A span's values as the journal gives them, with their long parts still lazy."""
 
     inputs: dict[str, Any]
-    outputs: Any
+    read_outputs: Callable[[], Any]
+    """Many readers need no tool's result, so even the lazy form is made on use."""
     text: Text | None
     """Set where the worker had to decode the tokens itself."""
     find_decoder: Callable[[], TextDecoder | None] | None
@@ -79,25 +80,32 @@ class Span(Deferring):
     received_attributes = None  # type: dict[str, Any] | None
     """For a span that came over OTLP, its attributes as they were sent."""
 
+    @classmethod
+    def from_stored(cls, fields: dict[str, Any], stored: StoredValues) -> Span:
+        """`fields` has all but the stored ones. Readers make many spans, and this is quicker than `__init__`."""
+        span = cls.__new__(cls)
+        fields["_stored"], fields["_makers"] = stored, _RESTORERS
+        span.__dict__ = fields
+        return span
+
     def restore_on_use(self, stored: StoredValues) -> None:
         self.__dict__["_stored"] = stored
         self.defer(**_RESTORERS)
 
-    def _lazy(self, name: str) -> Any:
-        """A field as it is stored, unless it has been restored or assigned since."""
-        state = self.__dict__
-        return state[name] if name in state else getattr(state["_stored"], name)
-
     @property
     def lazy_inputs(self) -> dict[str, Any]:
         """`inputs` with its long parts left lazy, for code that visits every span."""
-        inputs: dict[str, Any] = self._lazy("inputs")
+        state = self.__dict__
+        inputs: dict[str, Any] = state["inputs"] if "inputs" in state else state["_stored"].inputs
         return inputs
 
     @property
     def lazy_result(self) -> Any:
         """What the call returned, with its long parts left lazy."""
-        return self._lazy("outputs")
+        state = self.__dict__
+        if "outputs" in state:
+            return state["outputs"]
+        return state["_result"] if "_result" in state else state.setdefault("_result", state["_stored"].read_outputs())
 
     @property
     def lazy_outputs(self) -> Any:
@@ -105,21 +113,25 @@ class Span(Deferring):
         result = self.lazy_result
         if result is None or (text := self.lazy_text) is None:
             return result
-        outputs = result if isinstance(result, dict) else {"output": result}
-        texts = {"prompt_text": text.prompt, "response_text": text.response}
-        return outputs | {key: value for key, value in texts.items() if value is not None and key not in outputs}
+        outputs = result.copy() if isinstance(result, dict) else {"output": result}
+        for key, value in (("prompt_text", text.prompt), ("response_text", text.response)):
+            if value is not None:
+                outputs.setdefault(key, value)
+        return outputs
 
     @property
     def lazy_text(self) -> Text | None:
         """`text`, in which each string may be a `LazyText`."""
-        text: Text | None = self._lazy("text")
+        state = self.__dict__
+        text: Text | None = state["text"] if "text" in state else state["_stored"].text
         return text or self._decoded_text
 
     @cached_property
     def _decoded_text(self) -> Text | None:
         # A tool seldom has ids, and looking for a list of numbers is cheaper than reading it as a model call.
-        may_have_ids = self.kind != semconv.TOOL or holds_numbers([self.lazy_inputs, self.lazy_result])
-        return self.decoder.lazy_text(self.call) if may_have_ids and self.decoder else None
+        if self.kind == semconv.TOOL and not (holds_numbers(self.lazy_inputs) or holds_numbers(self.lazy_result)):
+            return None
+        return decoder.lazy_text(self.call) if (decoder := self.decoder) else None
 
     @cached_property
     def decoder(self) -> TextDecoder | None:
@@ -129,7 +141,8 @@ class Span(Deferring):
     @property
     def may_have_text(self) -> bool:
         """As `has_text`, but without loading the tokenizer to find out."""
-        return self.tokenizer is not None or self._lazy("text") is not None
+        state = self.__dict__
+        return self.tokenizer is not None or (state["text"] if "text" in state else state["_stored"].text) is not None
 
     @property
     def has_text(self) -> bool:

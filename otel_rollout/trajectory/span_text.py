@@ -29,9 +29,18 @@ class _DecodedOnUse(LazyText):
         self._pieces: list[str] | None = None
 
     def plain(self) -> str:
+        return "".join(self._read())
+
+    def after(self, earlier: object) -> tuple[int, str] | None:
+        if not isinstance(earlier, _DecodedOnUse):
+            return None
+        before, pieces = earlier._read(), self._read()
+        return (sum(map(len, before)), "".join(pieces[len(before) :])) if pieces[: len(before)] == before else None
+
+    def _read(self) -> list[str]:
         if self._pieces is None:
             self._pieces = self._decode()
-        return "".join(self._pieces)
+        return self._pieces
 
 
 class _Prompt(NamedTuple):
@@ -55,6 +64,7 @@ class TextDecoder:
         self._recent: deque[_Prompt] = deque(maxlen=_RECENT_PROMPTS)
         self._texts: dict[tuple[object, ...], tuple[Sequence[int], str]] = {}
         self._unpacked: dict[int, tuple[Sequence[int], Sequence[int]]] = {}
+        self._replies: dict[int, tuple[Sequence[int], str]] = {}
         self._remembered = 0
 
     def lazy_text(self, call: ModelCall) -> Text | None:
@@ -66,24 +76,26 @@ class TextDecoder:
         prompt: Any = None if call.prompt_ids is None else _DecodedOnUse(functools.partial(self._prompt_pieces, call))
         if ids is None:
             return Text(prompt, None, None, self.decoder.delimiters)
-        runs = mask_runs(mask) if mask is not None and len(mask) == len(ids) else []
-        stretches: list[tuple[bool, Any]] = [
-            (by_model, _DecodedOnUse(functools.partial(self._stretch, ids, start, end)))
-            for by_model, start, end in runs
-        ]
-        if all(by_model for by_model, _ in stretches):
-            stretches = []
+        stretches: list[tuple[bool, Any]] = []
+        if mask is not None and len(mask) == len(ids) and (runs := mask_runs(mask)) != [(True, 0, len(ids))]:
+            stretches = [(is_set, _DecodedOnUse(functools.partial(self._stretch, ids, *at))) for is_set, *at in runs]
         response: Any = _DecodedOnUse(functools.partial(self._response, call.prompt_ids or (), ids, stretches))
         return Text(prompt, response, stretches or None, self.decoder.delimiters)
 
     def reply(self, ids: Sequence[int]) -> str:
-        return self.added((), self._as_list(ids))
+        if (known := self._replies.get(id(ids))) is None:
+            text = self.added((), self._as_list(ids))
+            known = self._replies[id(ids)] = (ids, text)
+        return known[1]
 
     def prompt(self, call: ModelCall) -> str:
         return "".join(self._prompt_pieces(call))
 
     def _prompt_pieces(self, call: ModelCall) -> list[str]:
-        ids = call.prompt_ids or []
+        ids, replies = call.prompt_ids or [], [choice.token_ids for choice in call.choices if choice.token_ids]
+        if self._recent and (extended := self._after_reply(ids, self._recent[-1])):
+            self._recent[-1] = _Prompt(ids, *extended, replies)
+            return extended[1]
         count, shared, earlier = len(ids), 0, _NO_PROMPT
         for recent in reversed(self._recent):
             if (length := shared_length(ids, recent.ids)) > shared:
@@ -112,8 +124,22 @@ class TextDecoder:
                     pieces.append(text)
         if shared > half:
             self._recent = deque([recent for recent in self._recent if recent is not earlier], _RECENT_PROMPTS)
-        self._recent.append(_Prompt(ids, ends, pieces, [c.token_ids for c in call.choices if c.token_ids]))
+        self._recent.append(_Prompt(ids, ends, pieces, replies))
         return pieces
+
+    def _after_reply(self, ids: Sequence[int], last: _Prompt) -> tuple[list[int], list[str]] | None:
+        """The ends and the pieces of a prompt that is the last one, its reply and more. Only that much is unpacked."""
+        if self.decoder.needs_context or not (last.pieces and last.replies and isinstance(ids, LazyList)):
+            return None
+        reply = last.replies[0]
+        if not (
+            isinstance(last.ids, LazyList) and isinstance(reply, LazyList) and ids.surely_continues(last.ids, reply)
+        ):
+            return None
+        said, start = self.reply(reply), last.ends[-1] + len(reply)
+        if start >= len(ids) or said.endswith(BROKEN) or last.pieces[-1].endswith(BROKEN):
+            return None
+        return [*last.ends, start, len(ids)], [*last.pieces, said, self.added((), ids.tail(start))]
 
     def _reuse_after_change(
         self, ids: Sequence[int], earlier: _Prompt, shared: int, ends: list[int], pieces: list[str]
@@ -191,7 +217,7 @@ class TextDecoder:
 
     def _make_room(self, count: int) -> None:
         if self._remembered > _REMEMBERED_TOKENS:
-            self._texts, self._unpacked, self._remembered = {}, {}, 0
+            self._texts, self._unpacked, self._replies, self._remembered = {}, {}, {}, 0
         self._remembered += count
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from otel_rollout._base import semconv
 from otel_rollout._base.jsontext import to_json
 from otel_rollout._base.semconv import mark
-from otel_rollout.trajectory.lazy import Lazy, LazyList, LazyText, plain, shared_length
+from otel_rollout.trajectory.lazy import LazyList, LazyText, plain, shared_length
 from otel_rollout.trajectory.messages import is_message
 from otel_rollout.trajectory.model import Span, Trajectory
 from otel_rollout.trajectory.tokens import PER_TOKEN_KEYS
@@ -41,6 +41,8 @@ class Trimmer:
     def __init__(self, *, token_ids: bool) -> None:
         self._token_ids, self._repeated_ids = token_ids, 0
         self._previous: dict[Path, Any] = {}
+        self._previous_texts: dict[Path, tuple[object, str | LazyText]] = {}
+        """Each as it was given, and whole if it has been needed so."""
         self._shown_items: dict[Path, dict[int, object]] = {}
         self.exported_ids: set[int] = set()
 
@@ -54,12 +56,13 @@ class Trimmer:
         if isinstance(value, dict) and len(path) <= SEARCH_DEPTH:
             # Only a model call's texts are trimmed.
             kept = _SCALARS if span.kind == semconv.LLM else _SCALARS_AND_TEXT
-            return {
-                key: item if type(item) in kept else self._trim(item, span, (*path, key)) for key, item in value.items()
-            }
+            trimmed = value.copy()
+            for key, item in value.items():
+                if type(item) not in kept:
+                    trimmed[key] = self._trim(item, span, (*path, key))
+            return trimmed
         if isinstance(value, (str, LazyText)):
-            text = value if isinstance(value, str) else value.plain()
-            return self._text(text, path) if span.kind == semconv.LLM else text
+            return self._text(value, path) if span.kind == semconv.LLM else plain(value)
         if not isinstance(value, (list, LazyList)) or not value:
             return plain(value)
         if (path[-1] in PER_TOKEN_KEYS or path[-1] == "output") and (numbers := _as_numbers(value)):
@@ -69,19 +72,24 @@ class Trimmer:
                 return mark(f"{len(numbers):,} per-token values, in the journal")
         if isinstance(value, LazyList) and (count := value.count_numbers()) > MAX_ARRAY_NUMBERS:
             return mark(f"cut {count:,} numbers, which are in the journal")
-        is_chat = is_message(_first(value)) if not _as_numbers(value) else False
+        is_chat = (type(value) is list or not _as_numbers(value)) and is_message(_first(value))
         return self._list(value, path, is_chat) if is_chat or span.kind == semconv.LLM else plain(value)
 
-    def _earlier(self, value: Any, path: Path) -> Any:
-        """What stood here in the op's previous call, if `value` may repeat it. A reply does so only by growing."""
+    def _earlier(self, value: Sequence[Any], path: Path) -> Any:
         previous, self._previous[path] = self._previous.get(path), value
-        if previous is None or isinstance(previous, str) != isinstance(value, str):
-            return None
-        return previous if path[1] == "in" or path[-1] == "prompt_text" or len(value) > len(previous) else None
+        return previous if previous is not None and _may_repeat(value, previous, path) else None
 
-    def _text(self, text: str, path: Path) -> str:
-        previous = self._earlier(text, path)
-        if previous is None or len(previous) < REPEATED_BYTES_KEPT:
+    def _text(self, given: str | LazyText, path: Path) -> str:
+        last_given, previous = self._previous_texts.pop(path, (None, ""))
+        if type(given) is str and len(given) < REPEATED_BYTES_KEPT:
+            return given
+        extended = given.after(last_given) if isinstance(given, LazyText) and path[-1] == "prompt_text" else None
+        if extended and extended[0] >= REPEATED_BYTES_KEPT:
+            self._previous_texts[path] = (given, given)
+            return _characters_mark(extended[0]) + extended[1]
+        text = given if isinstance(given, str) else given.plain()
+        self._previous_texts[path], previous = (given, text), plain(previous)
+        if len(previous) < REPEATED_BYTES_KEPT or not _may_repeat(text, previous, path):
             return text
         shared = len(previous) if text.startswith(previous) else shared_length(text, previous)
         start, end = _repeated_stretch(text, previous, shared)
@@ -89,7 +97,7 @@ class Trimmer:
         position = 0
         for first, last in ((0, shared), (start, end)):
             if last - first >= REPEATED_BYTES_KEPT:
-                pieces += (text[position:first], mark(f"cut {last - first:,} characters that the previous turn shows"))
+                pieces += (text[position:first], _characters_mark(last - first))
                 position = last
         return "".join([*pieces, text[position:]])
 
@@ -125,6 +133,15 @@ class Trimmer:
         return kept
 
 
+def _may_repeat(value: Sequence[Any], previous: Sequence[Any], path: Path) -> bool:
+    """Whether a value may repeat what stood in its place in the op's previous call. A reply does so only by growing."""
+    return path[1] == "in" or path[-1] == "prompt_text" or len(value) > len(previous)
+
+
+def _characters_mark(count: int) -> str:
+    return mark(f"cut {count:,} characters that the previous turn shows")
+
+
 def _first(value: Sequence[Any]) -> Any:
     return value.first() if isinstance(value, LazyList) and not value.holds_numbers else value[0]
 
@@ -143,8 +160,8 @@ def _is_long(items: Iterator[Any] | list[Any]) -> bool:
 
 def _as_numbers(value: Sequence[Any]) -> Sequence[Any] | None:
     """A list of numbers, also where it comes as a batch of one."""
-    if isinstance(value, Lazy):
-        return value.numbers() if isinstance(value, LazyList) else None
+    if isinstance(value, LazyList):
+        return value.numbers()
     if len(value) == 1 and isinstance(value[0], (list, LazyList)) and value[0]:
         return _as_numbers(value[0])
     return value if isinstance(value[-1], (int, float)) else None

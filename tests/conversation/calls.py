@@ -68,3 +68,14 @@ def calls_of(message):
     return [
         (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message.get("tool_calls", ())
     ]
+
+
+def conversation(rollout):
+    def source(of):
+        return of.span and of.span.span_id, *of[1:]
+
+    threads = [
+        (t.kind, t.name, t.messages, [s.span_id for s in t.turns], list(map(source, t.sources)), t.rewrites, t.tools)
+        for t in rollout.threads
+    ]
+    return threads, rollout.task_length, [(span.input_messages, span.output_messages) for span in rollout.spans]

@@ -12,7 +12,7 @@ from otel_rollout_exporters.otlp.packing import single_spans
 import otel_rollout
 from otel_rollout.analysis.token_sequence import token_sequence, token_texts
 from otel_rollout.trajectory import trimming
-from tests.conversation.calls import ask, user
+from tests.conversation.calls import ask, conversation, user
 from tests.receiver import rollouts
 from tests.support.otlp_receivers import GRPC
 from tests.support.processes import cli, cli_json, run_python, show
@@ -24,17 +24,6 @@ def without_payloads(shown):
     """Exported inputs and outputs leave out what repeats, as the span contract says."""
     spans = [{key: value for key, value in span.items() if key not in ("inputs", "outputs")} for span in shown["spans"]]
     return shown | {"spans": spans}
-
-
-def conversation(rollout):
-    def source(of):
-        return of.span and of.span.span_id, *of[1:]
-
-    threads = [
-        (t.kind, t.name, t.messages, [s.span_id for s in t.turns], list(map(source, t.sources)), t.rewrites, t.tools)
-        for t in rollout.threads
-    ]
-    return threads, rollout.task_length, [(span.input_messages, span.output_messages) for span in rollout.spans]
 
 
 def send(receiver, rollout, **env):

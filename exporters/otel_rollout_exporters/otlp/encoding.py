@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,6 +22,25 @@ _FLAGS = 0x101
 _SHORT_CHARACTERS = 100
 # Protobuf takes a string's UTF-8 in place of the string.
 _TEXT = (str, bytes)
+_SIZED = frozenset((*_TEXT, tuple))
+
+
+class _Attributes:
+    """A span's attributes. Most are short and recur, and parsing their bytes is cheaper than setting them."""
+
+    __slots__ = ("characters", "others", "short")
+
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        """Takes the long ones out of `attributes`."""
+        self.others = {
+            key: value
+            for key, value in attributes.items()
+            if type(value) in _SIZED and (len(value) > _SHORT_CHARACTERS or type(value) is tuple)
+        }
+        for key in self.others:
+            del attributes[key]
+        self.short = b"".join(itertools.starmap(_encoded, attributes.items()))
+        self.characters = len(self.short) + sum(map(len, self.others.values()))
 
 
 class _Request:
@@ -32,32 +52,25 @@ class _Request:
         self._scopes: dict[str | None, Any] = {}
         _fill(self._by_resource.resource.attributes, plain_attributes(resource))
 
-    def add_span(self, scope: str | None, attributes: Mapping[str, Any], **fields: Any) -> Any:
+    def add_span(self, scope: str | None, attributes: _Attributes, **fields: Any) -> Any:
         if scope not in self._scopes:
             described = {"name": as_text(scope)} if scope else {"name": _OUR_SCOPE, "version": __version__}
             self._scopes[scope] = self._by_resource.scope_spans.add(scope=described).spans
         span = self._scopes[scope].add(flags=_FLAGS, **fields)
-        # Most attributes are short and come again and again, and parsing their bytes is cheaper than setting them.
-        short, others = [], {}
-        for key, value in attributes.items():
-            if (type(value) in _TEXT and len(value) > _SHORT_CHARACTERS) or type(value) is tuple:
-                others[key] = value
-            else:
-                short.append(_encoded(key, value))
-        span.MergeFromString(b"".join(short))
-        _fill(span.attributes, others)
+        span.MergeFromString(attributes.short)
+        _fill(span.attributes, attributes.others)
+        self.characters += attributes.characters
         return span
 
 
 def encode_rollout(rollout: Trajectory, *, token_ids: bool) -> Iterator[ExportTraceServiceRequest]:
     """One request, or several where the rollout is too large for one. So only a part of it is in memory at a time."""
     request, trace_id = _Request(rollout.resource), bytes.fromhex(rollout.id)
-    for span, attributes in spans_with_attributes(rollout, token_ids=token_ids, utf8=True):
-        characters = sum([len(value) for value in attributes.values() if type(value) in _TEXT])
-        if request.characters and request.characters + characters > MAX_REQUEST_BYTES:
+    for span, given in spans_with_attributes(rollout, token_ids=token_ids, utf8=True):
+        attributes = _Attributes(given)
+        if request.characters and request.characters + attributes.characters > MAX_REQUEST_BYTES:
             yield request.message
             request = _Request(rollout.resource)
-        request.characters += characters
         _add_span(request, trace_id, span, attributes)
     yield request.message
 
@@ -66,7 +79,7 @@ def encode_annotation(annotation: Annotation) -> ExportTraceServiceRequest:
     request, trace_id = _Request(annotation.resource), bytes.fromhex(annotation.rollout_id)
     request.add_span(
         None,
-        annotation_attributes(annotation),
+        _Attributes(annotation_attributes(annotation)),
         name="annotate",
         trace_id=trace_id,
         span_id=bytes.fromhex(annotation.span_id),
@@ -79,7 +92,7 @@ def encode_annotation(annotation: Annotation) -> ExportTraceServiceRequest:
     return request.message
 
 
-def _add_span(request: _Request, trace_id: bytes, span: Span, attributes: Mapping[str, Any]) -> None:
+def _add_span(request: _Request, trace_id: bytes, span: Span, attributes: _Attributes) -> None:
     message = request.add_span(
         span.scope,
         attributes,

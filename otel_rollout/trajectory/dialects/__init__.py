@@ -20,12 +20,13 @@ from otel_rollout.trajectory.lazy import LazyList
 def read_call(inputs: Mapping[str, Any], outputs: Any, attributes: Mapping[str, Any] | None = None) -> ModelCall:
     arguments = flattened(inputs)
     call = read_request(arguments)
-    if isinstance(outputs, dict) and outputs.keys() == {"yielded", "returned"}:
+    samples = (as_int(arguments["n"]) or 1) if "n" in arguments else 1
+    if isinstance(outputs, dict) and "yielded" in outputs and outputs.keys() == {"yielded", "returned"}:
         outputs = outputs["yielded"] or outputs["returned"]
     if outputs is not None and not read_client_reply(outputs, call):
-        functions.read_reply(outputs, call, as_int(arguments.get("n")) or 1)
+        functions.read_reply(outputs, call, samples)
     if call.from_client and call.history is None and call.prompt_text is None:
-        _keep_first_prompt(call, arguments.get("prompt"), as_int(arguments.get("n")) or 1)
+        _keep_first_prompt(call, arguments.get("prompt"), samples)
     if call.echoes:
         _drop_echo(call)
     if attributes:

@@ -26,6 +26,7 @@ from otel_rollout.trajectory.messages import is_message, read_message
 
 # A model may well begin its reply by repeating a prompt as short as this.
 _REPEATABLE_TOKENS = 8
+_NOTHING = Choice()
 _ENDINGS = ("stop", "length", "tool_calls")
 _TEXT_KEYS = ("response_text", "text", "content", "response", "completion", "output")
 
@@ -48,7 +49,8 @@ def read_reply(outputs: Any, call: ModelCall, samples: int) -> None:
         call.choices = [Choice(text=join_texts(items, cumulative=len(items) > 2 and _grows(items)))]
     else:
         call.choices = [_choice(outputs, call)]
-    call.choices = [choice for choice in call.choices if choice != Choice()]
+    if _NOTHING in call.choices:
+        call.choices = [choice for choice in call.choices if choice != _NOTHING]
     found = flattened(items[-1] if items and isinstance(items[-1], dict) else outputs)
     call.input_tokens = first(found, ("prompt_tokens", "input_tokens"), as_int)
     call.output_tokens = first(found, ("completion_tokens", "output_tokens"), as_int)
@@ -69,7 +71,7 @@ def _choice(result: Any, call: ModelCall) -> Choice:
         ids = as_ids(result) or as_ids(head)
     if given is not None:
         call.prompt_ids = given
-    message = _message(head) or _message(found.get("message"))
+    message = _message(head) or (_message(found["message"]) if "message" in found else None)
     if message is None and ids is None:
         message = _message_without_role(head)
     text = None if message else _text(head) if isinstance(head, (str, LazyText)) else first(found, _TEXT_KEYS, _text)
@@ -80,9 +82,10 @@ def _choice(result: Any, call: ModelCall) -> Choice:
         ids,
         first(found, tokens.LOGPROB_KEYS, as_numbers),
         first(found, tokens.MASK_KEYS, as_numbers),
-        as_str(as_dict(reason).get("type", reason)),
+        as_str(reason.get("type") if isinstance(reason, dict) else reason),
     )
-    _drop_prompt(choice, call.prompt_ids or (), is_bare=is_bare)
+    if call.prompt_ids is not None:
+        _drop_prompt(choice, call.prompt_ids, is_bare=is_bare)
     return choice
 
 
@@ -91,11 +94,12 @@ def _drop_prompt(choice: Choice, prompt: Sequence[int], *, is_bare: bool) -> Non
     ids, length = choice.token_ids, len(prompt)
     if ids is None or not length:
         return
-    if len(ids) > length and (is_bare or length > _REPEATABLE_TOKENS) and shared_length(ids, prompt) == length:
-        choice.token_ids = ids = ids[length:]
-    if choice.mask is not None and len(choice.mask) == length + len(ids):
+    count = len(ids)
+    if count > length and (is_bare or length > _REPEATABLE_TOKENS) and shared_length(ids, prompt) == length:
+        choice.token_ids, count = ids[length:], count - length
+    if choice.mask is not None and len(choice.mask) == length + count:
         choice.mask = choice.mask[length:]
-    if choice.logprobs is not None and len(choice.logprobs) == length + len(ids):
+    if choice.logprobs is not None and len(choice.logprobs) == length + count:
         choice.logprobs = choice.logprobs[length:]
 
 

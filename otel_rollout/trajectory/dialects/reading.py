@@ -59,15 +59,19 @@ def as_numbers(value: object) -> Sequence[Any] | None:
 
 def holds_numbers(value: object) -> bool:
     """Whether a list that begins with a whole number may lie anywhere in the value."""
-    if isinstance(value, dict):
-        return any(map(holds_numbers, value.values()))
-    if isinstance(value, list):
-        return bool(value) and (type(value[0]) is int or any(map(holds_numbers, value)))
-    return isinstance(value, LazyList)
+    waiting = [value]
+    for each in waiting:
+        if isinstance(each, dict):
+            waiting += each.values()
+        elif isinstance(each, list) and each and type(each[0]) is not int:
+            waiting += each
+        elif isinstance(each, LazyList) or (isinstance(each, list) and each):
+            return True
+    return False
 
 
 def as_ids(value: object) -> Sequence[int] | None:
-    numbers = as_numbers(value)
+    numbers = value if isinstance(value, LazyList) and value.holds_numbers else as_numbers(value)
     if isinstance(numbers, LazyList):
         return numbers if numbers.holds_integers else None
     return numbers if numbers is not None and (not numbers or type(numbers[0]) is int) else None
@@ -84,13 +88,18 @@ def first(holder: Mapping[str, Any], keys: Iterable[str], convert: Callable[[obj
 def flattened(value: object) -> dict[str, Any]:
     """A dict's keys with those of the dicts directly in it, or the keys of the dicts in a tuple. The outer ones win."""
     if isinstance(value, dict):
-        places = [place for place in value.values() if type(place) is dict]
-        if not places:
+        if dict not in map(type, value.values()):
             return value
-        places.insert(0, value)
+        places = [*reversed(value.values()), value]
     else:
-        places = [place for place in value[:8] if type(place) is dict] if isinstance(value, list) else []
-    return {key: item for place in reversed(places) for key, item in place.items() if item is not None}
+        places = value[7::-1] if isinstance(value, list) else []
+    found = {}
+    for place in places:
+        if isinstance(place, dict):
+            for key, item in place.items():
+                if item is not None:
+                    found[key] = item
+    return found
 
 
 def last_given(chunks: Sequence[Mapping[str, Any]], key: str) -> Any:

@@ -24,6 +24,8 @@ _MARKS = frozenset(("choices", "type", "object", "output", "outputs", "meta_info
 def read_client_reply(outputs: Any, call: ModelCall) -> bool:
     """Whether the outputs are a known client's reply or stream, or hold one directly."""
     if isinstance(outputs, dict):
+        if _MARKS.isdisjoint(outputs) and dict not in map(type, outputs.values()):
+            return False
         places = [outputs, *(value for value in outputs.values() if isinstance(value, dict))]
     elif isinstance(outputs, LazyList) and (outputs.numbers() or as_history(outputs)):
         return False

@@ -17,37 +17,47 @@ _TEXT_KEYS = ("prompt", "prompt_text", "prompts", "input", "text")
 _ID_KEYS = (*tokens.PROMPT_KEYS, "token_ids", "prompt")
 _PICTURE_KEYS = frozenset(("image", "images", "screenshot", "observation"))
 _SYSTEM_KEYS = ("system", "instructions", "system_prompt")
+_TOOL_KEYS = ("tools", "functions")
+# Every name that `_read_beside_ids` goes by. Most requests of a token loop have none of them.
+_BESIDE_IDS = _PICTURE_KEYS.union(
+    _HISTORY_KEYS,
+    _TEXT_KEYS,
+    _SYSTEM_KEYS,
+    _TOOL_KEYS,
+    ("model", "previous_response_id", "continue_final_message", "echo"),
+)
 _PARAMETERS = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k"} | dict.fromkeys(
     ("max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens"), "max_tokens"
 )
 
 
 def read_request(arguments: Mapping[str, Any]) -> ModelCall:
-    call = ModelCall(
-        history=first(arguments, _HISTORY_KEYS, as_history),
-        prompt_ids=first(arguments, _ID_KEYS, as_ids),
-        system=first(arguments, _SYSTEM_KEYS, _as_content),
-        tool_definitions=first(arguments, ("tools", "functions"), _as_content),
-        model=as_str(arguments.get("model")),
-        continues_reply=arguments.get("continue_final_message") is True,
-        echoes=arguments.get("echo") is True,
-        previous_id=as_str(arguments.get("previous_response_id")),
-    )
+    call = ModelCall(prompt_ids=first(arguments, _ID_KEYS, as_ids))
+    if not _BESIDE_IDS.isdisjoint(arguments):
+        _read_beside_ids(call, arguments)
+    if not call.has_prompt:
+        call.history = first(arguments, arguments, as_history)
+    for key, name in _PARAMETERS.items():
+        if key in arguments and (value := as_number(arguments[key])) is not None:
+            call.parameters[name] = value
+    return call
+
+
+def _read_beside_ids(call: ModelCall, arguments: Mapping[str, Any]) -> None:
+    call.history = first(arguments, _HISTORY_KEYS, as_history)
+    call.system = first(arguments, _SYSTEM_KEYS, _as_content)
+    call.tool_definitions = first(arguments, _TOOL_KEYS, _as_content)
+    call.model, call.previous_id = as_str(arguments.get("model")), as_str(arguments.get("previous_response_id"))
+    call.continues_reply, call.echoes = arguments.get("continue_final_message") is True, arguments.get("echo") is True
     if call.history is None:
         call.prompt_text = first(arguments, _TEXT_KEYS, _as_prompt)
         if call.prompt_ids is None and not _PICTURE_KEYS.isdisjoint(arguments):
             _add_pictures(call, arguments)
     elif call.history and call.history is arguments.get("history") and (asked := _as_prompt(arguments.get("prompt"))):
         call.history = [*arguments["history"], {"role": "user", "content": asked}]
-    if not call.has_prompt:
-        call.history = first(arguments, arguments, as_history)
     if "input" in arguments:
         conversation = arguments.get("conversation")
         call.conversation_id = as_str(as_dict(conversation).get("id", conversation))
-    for key, name in _PARAMETERS.items():
-        if key in arguments and (value := as_number(arguments[key])) is not None:
-            call.parameters[name] = value
-    return call
 
 
 def _add_pictures(call: ModelCall, arguments: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from otel_rollout._base.wording import counted
 from otel_rollout.trajectory.content import Message
 from otel_rollout.trajectory.lazy import shared_length
-from otel_rollout.trajectory.messages import append_message
+from otel_rollout.trajectory.messages import joined_replies
 from otel_rollout.trajectory.threads.likeness import Gist, after_reply, is_form_of
 from otel_rollout.trajectory.threads.linking import reply_at
 from otel_rollout.trajectory.threads.numbering import MessageNumbers
@@ -33,7 +33,7 @@ def find_addition(turn: Turn, numbers: MessageNumbers, seen: set[int], last_coun
     previous, start = turn.previous, turn.start
     if previous is None:
         seen.update(turn.keys)
-        return Addition(_joined(turn.messages), [], None)
+        return Addition(joined_replies(turn.messages), [], None)
     if start is None:
         seen.update(turn.keys)
         return _without_history(turn, previous, numbers, last_count)
@@ -53,7 +53,7 @@ def find_addition(turn: Turn, numbers: MessageNumbers, seen: set[int], last_coun
             reasons.append("the last reply is left out")
     seen.update(turn.keys[start:])
     reasons += ["the earlier text is changed"] if turn.is_rewritten else []
-    return Addition(_joined([*inserted, *turn.messages[end:]]), edits, _sentence(reasons))
+    return Addition(joined_replies([*inserted, *turn.messages[end:]]), edits, _sentence(reasons))
 
 
 def _changes(
@@ -130,13 +130,6 @@ def _without_history(turn: Turn, previous: Turn, numbers: MessageNumbers, last_c
                 messages[-1]["content"] = rest
                 return Addition(messages, [], "The prompt holds the earlier turns within its last message.")
     return Addition(messages, [], "The prompt holds none of the earlier turns.")
-
-
-def _joined(messages: list[Message]) -> list[Message]:
-    joined: list[Message] = []
-    for message in messages:
-        append_message(joined, message)
-    return joined
 
 
 def _sentence(reasons: list[str]) -> str | None:

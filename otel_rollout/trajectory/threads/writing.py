@@ -10,7 +10,7 @@ from otel_rollout._base import semconv
 from otel_rollout.trajectory.content import Message
 from otel_rollout.trajectory.lazy import plain
 from otel_rollout.trajectory.messages import read_tools
-from otel_rollout.trajectory.model import DISCARDED, Rewrite, Source, Span, Thread
+from otel_rollout.trajectory.model import DISCARDED, POLICY, Rewrite, Source, Span, Thread
 from otel_rollout.trajectory.threads import results
 from otel_rollout.trajectory.threads.additions import Addition, find_addition
 from otel_rollout.trajectory.threads.branches import Chain
@@ -62,6 +62,19 @@ class ThreadWriter:
         thread.turns = _in_order(chain)
         thread.defer(tools=functools.partial(_tool_definitions, [turn.span for turn in chain.turns]))
         return [thread, *(self._unused(turn, index) for turn, index in unused if turn.is_readable)]
+
+    def write_sequence(self, turns: list[Turn], additions: list[list[Message]], ending: list[Message]) -> Thread:
+        """The policy's thread, where each prompt keeps the last one and its only reply."""
+        thread, sources = self._begin(POLICY, turns[0], None)
+        for turn, added in zip(turns, additions, strict=True):
+            replies = list(filter(None, turn.replies))
+            thread.messages += added + replies
+            sources += [Source(turn.span)] * len(added) + [Source(turn.span, True)]
+            self.added[turn.span.span_id] = (added, replies)
+        self._add_ending(thread, sources, turns[-1], ending)
+        thread.turns, thread.task_length = [turn.span for turn in turns], len(additions[0])
+        thread.defer(tools=functools.partial(_tool_definitions, thread.turns.copy()))
+        return thread
 
     def _begin(self, kind: str, turn: Turn, before: Turn | None) -> tuple[Thread, list[Source]]:
         """A thread that holds what came before the reply of the call that it branches from."""
