@@ -21,6 +21,7 @@ from otel_rollout.tracing import state
 Calls = Iterator[tuple[Any, Any]]
 """Each model call's prompt and reply."""
 
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 REPLY = {"role": "assistant", "content": "click(10, 20)"}
 
 
@@ -46,6 +47,18 @@ def data_urls(turns: int) -> Calls:
     def part(rng: random.Random) -> dict[str, Any]:
         url = "data:image/png;base64," + base64.b64encode(rng.randbytes(750_000)).decode()
         return {"type": "image_url", "image_url": {"url": url}}
+
+    return _with_pictures(turns, part)
+
+
+def png_bytes(turns: int) -> Calls:
+    return _with_pictures(turns, lambda rng: {"type": "image", "image": _PNG_START + rng.randbytes(750_000)})
+
+
+def anthropic_blocks(turns: int) -> Calls:
+    def part(rng: random.Random) -> dict[str, Any]:
+        data = base64.b64encode(_PNG_START + rng.randbytes(750_000)).decode()
+        return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
 
     return _with_pictures(turns, part)
 

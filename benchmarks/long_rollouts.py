@@ -19,10 +19,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-CASES = ("tokens", "thinking", "messages", "counter", "screenshots", "data_urls", "together")
-TURNS = {"screenshots": 100, "data_urls": 100, "together": 100}
+# Each is a function of `histories`.
+WITH_PICTURES = ("screenshots", "data_urls", "png_bytes", "anthropic_blocks")
+CASES = ("tokens", "thinking", "messages", "counter", *WITH_PICTURES, "together")
+TURNS = dict.fromkeys((*WITH_PICTURES, "together"), 100)
 ROLLOUTS_TOGETHER = 20
-WITH_PICTURES = ("screenshots", "data_urls")
 
 
 def record(case: str, turns: int) -> None:
@@ -37,7 +38,7 @@ def record(case: str, turns: int) -> None:
     async def play(script: workload.Script) -> None:
         history: list[dict[str, Any]] = [{"role": "system", "content": "Turn 0."}]
         ids: list[int] = []
-        pictures = (histories.data_urls if case == "data_urls" else histories.screenshots)(turns)
+        pictures = getattr(histories, case)(turns) if case in WITH_PICTURES else None
         with otel_rollout.rollout_trace_attr(step=1):
             for number, turn in enumerate(script.turns):
                 seen, said = tokenizer.decode(turn.tool_ids[:430]), tokenizer.decode(turn.reply.token_ids[:200])
@@ -49,7 +50,7 @@ def record(case: str, turns: int) -> None:
                     continue
                 if case == "counter":
                     history[0] = {"role": "system", "content": f"Turn {number}."}
-                picture = next(pictures)[0][-1]["content"] if case in WITH_PICTURES else None
+                picture = next(pictures)[0][-1]["content"] if pictures else None
                 history.append({"role": "user", "content": picture or seen})
                 history.append(generate({"role": "assistant", "content": said}.copy, messages=history))
             # They all end together.

@@ -13,10 +13,11 @@ from otel_rollout.journal.records import Captured
 from otel_rollout.journal.stored_lists import StoredArray, StoredItems, StoredNumbers
 from otel_rollout.journal.stored_tapes import StoredTapes
 from otel_rollout.journal.values import Code, Reference
+from otel_rollout.trajectory.content import is_bare_picture
 from otel_rollout.trajectory.lazy import Lazy, LazyText, plain
 
 _PLAIN = frozenset((str, int, float, bool, type(None)))
-_LAZY_TEXT_BYTES = 1024
+_LAZY_TEXT_BYTES, _LAZY_PICTURE_BYTES = 1024, 32 << 10
 # The first bytes of MessagePack's numbers, booleans and nil.
 _NUMBER_STARTS = frozenset((*range(0x80), 0xC0, 0xC2, 0xC3, *range(0xCA, 0xD4), *range(0xE0, 0x100)))
 # Python is slow to look up an enum's member, and these are needed for every value.
@@ -78,8 +79,19 @@ class SegmentValues:
 
     def item(self, packed: bytes) -> Any:
         if packed not in self._items:
-            self._items[packed] = values.restore_with(msgspec.msgpack.decode(packed), self.leaf)
+            self._items[packed] = values.restore_with(msgspec.msgpack.decode(packed), self._in_item)
         return self._items[packed]
+
+    def _in_item(self, packed: Ext) -> Any:
+        """A message shows a picture as a data URL. One in another form stays lazy, or a reader would hold it twice."""
+        value = self._leaves.get(key := (packed.code, bytes(packed.data)))
+        if value is None:
+            value = values.expand(packed, self.tapes, in_list=True)
+            is_large = type(value) in (str, bytes) and len(value) >= _LAZY_PICTURE_BYTES
+            if is_large and is_bare_picture(value):
+                return _Picture(self, packed, value)
+            self._leaves[key] = value
+        return value
 
     def leaf(self, packed: Ext) -> Any:
         key = (packed.code, bytes(packed.data))
@@ -98,6 +110,20 @@ class _Binary(Lazy):
 
     def plain(self) -> Any:
         return plain(self._values.leaf(self._packed))
+
+
+class _Picture(_Binary):
+    """A picture's file or its base64, which is kept only until it is first asked for."""
+
+    __slots__ = ("_value",)
+
+    def __init__(self, source: SegmentValues, packed: Ext, value: str | bytes) -> None:
+        super().__init__(source, packed)
+        self._value: str | bytes | None = value
+
+    def plain(self) -> Any:
+        value, self._value = self._value, None
+        return value or values.expand(self._packed, self._values.tapes, in_list=True)
 
 
 class _Text(LazyText):

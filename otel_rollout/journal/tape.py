@@ -79,7 +79,7 @@ class Tape:
         window = max(0, len(data) - _SEARCH_WINDOW_BYTES)
         old_end = len(data)
         position = poor_matches = 0
-        follows = window
+        follows, before_poor_matches = window, None
         while size - position >= _ANCHOR_BYTES and poor_matches < _POOR_MATCHES_ALLOWED:
             resumes = -1
             if scattered and follows + _ANCHOR_BYTES <= old_end:
@@ -91,11 +91,18 @@ class Tape:
             elif (start := data.find(value[position : position + _ANCHOR_BYTES], window)) < 0:
                 break
             length = self._match_length(value, position, start)
+            if length >= _GOOD_MATCH_BYTES or resumes >= 0 or start + length == old_end:
+                before_poor_matches = None
+            elif before_poor_matches is None:
+                before_poor_matches = (position, ranges.copy())
             append_range(ranges, self.base + start, length)
             position, follows = position + length, start + length
             if follows == old_end and not scattered:
                 break  # It goes on from the newest bytes, so the rest is new.
             poor_matches = poor_matches + 1 if length < _GOOD_MATCH_BYTES else 0
+        if before_poor_matches and position < size:
+            # They led to no better one. Every later version of the value would repeat their ranges.
+            position, ranges[:] = before_poor_matches
         self.append(value[position:], ranges)
 
     def _store_gap(self, gap: bytes, ranges: Ranges) -> None:

@@ -111,6 +111,7 @@ class LazyList(Lazy, _Sequence):
         return iter(self.tail(0)[::-1])
 
 
+_FIRST_STRETCH = 1024
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
@@ -129,10 +130,11 @@ def shared_length(first: Any, second: Any) -> int:
     if isinstance(first, LazyList) and isinstance(second, LazyList):
         return first.shared_length(second)
     first, second = (value.plain() if isinstance(value, Lazy) else value for value in (first, second))
-    low, high = 0, min(len(first), len(second))
-    if first[:high] == second[:high]:
-        return high
-    # Comparing halves is done in C, and costs as much in all as one pass.
+    # Stretches are compared in C: ever longer ones, and then halves. So the cost follows what the two share.
+    low, limit = 0, min(len(first), len(second))
+    while first[low : (high := min(limit, 4 * low + _FIRST_STRETCH))] == second[low:high]:
+        if (low := high) == limit:
+            return limit
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle)

@@ -1,4 +1,6 @@
+import base64
 import os
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -104,3 +106,36 @@ def test_a_large_value_whose_file_has_gone_raises_and_never_reads_as_something_e
     next(journal.rglob("*.journal")).unlink()
     with pytest.raises(FileNotFoundError):
         plain(stale.spans[1].lazy_result)
+
+
+@pytest.mark.parametrize("form", ["bytes", "anthropic"])
+def test_a_reader_holds_each_picture_of_a_history_once(form, monkeypatch):
+    monkeypatch.setattr(stored_tapes, "_KEPT_BYTES", 0)
+    files, history = [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + os.urandom(300_000) for _ in range(30)], []
+    encoded = [base64.b64encode(file).decode() for file in files]
+    otel_rollout.init(backend="local")
+    with rollout_trace_attr():
+        for file, data in zip(files, encoded, strict=True):
+            source = {"source": {"type": "base64", "media_type": "image/png", "data": data}}
+            history.append(user([{"type": "image", **({"image": file} if form == "bytes" else source)}]))
+            history.append(ask(history, "click"))
+    recorded = only_rollout()
+    tracemalloc.start()
+    try:
+        urls = [message["content"][0]["image_url"]["url"] for message in recorded.messages[::2]]
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert urls == [f"data:image/png;base64,{data}" for data in encoded]
+    assert held < 1.5 * sum(map(len, urls))
+    assert recorded.turns[-1].inputs["messages"] == history[:-1]
+
+
+def test_a_history_with_a_turn_counter_stays_in_a_few_pieces():
+    history = [None]
+    with rollout(decodes=False) as recorded:
+        for turn in range(100):
+            history[0] = {"role": "system", "content": f"Turn {turn}."}
+            history.append(user(f"Room {turn}. " * 30))
+            history.append(ask(history, f"Go {turn}. " * 30))
+    assert len(recorded.turns[-1].call.history._reference.ranges) <= 12

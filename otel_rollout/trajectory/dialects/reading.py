@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from otel_rollout._base.semconv import MARK_PREFIX
-from otel_rollout.trajectory.lazy import LazyList, LazyText, shared_length
+from otel_rollout.trajectory.lazy import LazyList, LazyText, plain, shared_length
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ def as_dict(value: object) -> dict[str, Any]:
 
 
 def as_list(value: object) -> list[Any]:
-    return value if isinstance(value, list) else value.tail(0) if isinstance(value, LazyList) else []
+    return value if isinstance(value, list) else plain(value.tail(0)) if isinstance(value, LazyList) else []
 
 
 def dicts_in(value: object) -> list[dict[str, Any]]:

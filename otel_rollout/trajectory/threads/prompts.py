@@ -111,7 +111,7 @@ class PromptReader:
             return self.numbers.number([message for item in items for message in read_message(plain(item))])
         known = list(map(self._items.get, map(id, items)))
         for index in itertools.compress(itertools.count(), map(operator.not_, known)):
-            known[index] = self._items[id(items[index])] = self.numbers.number(read_message(items[index]))
+            known[index] = self._items[id(items[index])] = self.numbers.number(read_message(plain(items[index])))
         messages, keys = zip(*known, strict=True) if known else ((), ())
         return Numbered(list(itertools.chain.from_iterable(messages)), tuple(itertools.chain.from_iterable(keys)))
 
