@@ -28,7 +28,7 @@ from otel_rollout.trajectory.attributes import is_ours
 from otel_rollout.trajectory.build import build_trajectory
 from otel_rollout.trajectory.from_otel import unpack_spans
 from otel_rollout.trajectory.lazy import LazyText, plain
-from otel_rollout.trajectory.model import Annotation, Event, Span, StoredValues, Text, Trajectory
+from otel_rollout.trajectory.model import Annotation, Event, Span, StoredValues, Text, Trajectory, stored_span
 from otel_rollout.trajectory.span_text import TextDecoder
 from otel_rollout.trajectory.threads import Conversations
 
@@ -199,7 +199,7 @@ def _span(record: SpanRecord, values: SegmentValues, decoder: _FindDecoder | Non
         _text(record.text, values) if record.text else None,
         functools.partial(decoder, record.tokenizer) if decoder and record.tokenizer else None,
     )
-    return Span.from_stored(fields, stored)
+    return stored_span(fields, stored)
 
 
 def _attributes(captured: Captured, values: SegmentValues, is_received_op: bool) -> dict[str, Any]:

@@ -112,6 +112,7 @@ class _StoredList(LazyList):
         except values.DAMAGE:
             return False
         self._continued = (first, second)
+        self._note_boundary(first._count, head.size)
         self._note_boundary(first._count + second._count, size)
         return True
 

@@ -80,14 +80,6 @@ class Span(Deferring):
     received_attributes = None  # type: dict[str, Any] | None
     """For a span that came over OTLP, its attributes as they were sent."""
 
-    @classmethod
-    def from_stored(cls, fields: dict[str, Any], stored: StoredValues) -> Span:
-        """`fields` has all but the stored ones. Readers make many spans, and this is quicker than `__init__`."""
-        span = cls.__new__(cls)
-        fields["_stored"], fields["_makers"] = stored, _RESTORERS
-        span.__dict__ = fields
-        return span
-
     def restore_on_use(self, stored: StoredValues) -> None:
         self.__dict__["_stored"] = stored
         self.defer(**_RESTORERS)
@@ -171,6 +163,14 @@ _RESTORERS: dict[str, Callable[[Span], Any]] = {
     "outputs": lambda span: plain(span.lazy_outputs),
     "text": lambda span: whole_text(span.lazy_text),
 }
+
+
+def stored_span(fields: dict[str, Any], stored: StoredValues) -> Span:
+    """`fields` has all but the stored ones. Readers make many spans, and this is quicker than `Span.__init__`."""
+    span = Span.__new__(Span)
+    fields["_stored"], fields["_makers"] = stored, _RESTORERS
+    span.__dict__ = fields
+    return span
 
 
 class Source(NamedTuple):

@@ -1,5 +1,6 @@
 import base64
 import os
+import random
 import tracemalloc
 
 import numpy as np
@@ -11,10 +12,12 @@ from PIL import Image
 
 import otel_rollout
 from otel_rollout import rollout_trace_attr
+from otel_rollout.analysis.token_sequence import token_sequence
 from otel_rollout.journal import stored_tapes, values
 from otel_rollout.journal.records import TapeChunk
 from otel_rollout.journal.tape import MissingBytesError
 from otel_rollout.trajectory.lazy import plain, shared_length
+from otel_rollout.trajectory.to_otel import span_attributes
 from tests.conversation.calls import ask, rollout, traced, user
 from tests.support.recording import only_rollout
 
@@ -139,3 +142,19 @@ def test_a_history_with_a_turn_counter_stays_in_a_few_pieces():
             history.append(user(f"Room {turn}. " * 30))
             history.append(ask(history, f"Go {turn}. " * 30))
     assert len(recorded.turns[-1].call.history._reference.ranges) <= 12
+
+
+@pytest.mark.parametrize("read", [token_sequence, span_attributes])
+def test_a_reader_unpacks_each_token_only_a_few_times(read, tokenizer, monkeypatch):
+    otel_rollout.init(backend="local", token2text=True, tokenizer=tokenizer)
+    rng, ids, unpacked = random.Random(0), [], []
+    with rollout_trace_attr():
+        for _ in range(60):
+            ids += tokenizer.encode(rng.randbytes(100).hex()).ids
+            ids += traced({"token_ids": list(tokenizer.encode(rng.randbytes(50).hex()).ids)}, prompt_ids=ids)[
+                "token_ids"
+            ]
+    recorded, decode = only_rollout(), values.decode_numbers
+    monkeypatch.setattr(values, "decode_numbers", lambda packed: unpacked.extend(found := decode(packed)) or found)
+    read(recorded)
+    assert len(ids) <= len(unpacked) < 4 * len(ids)
