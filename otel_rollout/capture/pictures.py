@@ -11,10 +11,11 @@ import weakref
 from typing import Any
 
 from otel_rollout.journal.records import Captured
+from otel_rollout.trajectory.content import BASE64_STARTS
 
 FILE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
 # A data URL, or the same file starts in bare base64, as Anthropic's and MCP's blocks have them.
-_BASE64_START = re.compile(r"data:image/[\w.+-]{1,20};base64,|(?=iVBORw0KGgo|/9j/|R0lGOD|UklGR)")
+_BASE64_START = re.compile(r"data:image/[\w.+-]{1,20};base64,|(?=" + "|".join(BASE64_STARTS) + ")")
 _BASE64_ALPHABET = (string.ascii_letters + string.digits + "+/=").encode()
 _SAMPLE_GRID = (64, 36)
 _FEW_IMAGES = 4

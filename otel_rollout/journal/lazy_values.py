@@ -14,9 +14,8 @@ from otel_rollout.journal.stored_lists import StoredArray, StoredItems, StoredNu
 from otel_rollout.journal.stored_tapes import StoredTapes
 from otel_rollout.journal.values import Code, Reference
 from otel_rollout.trajectory.content import is_bare_picture
-from otel_rollout.trajectory.lazy import Lazy, LazyText, plain
+from otel_rollout.trajectory.lazy import SCALARS, Lazy, LazyText, plain
 
-_PLAIN = frozenset((str, int, float, bool, type(None)))
 _LAZY_TEXT_BYTES, _LAZY_PICTURE_BYTES = 1024, 32 << 10
 # The first bytes of MessagePack's numbers, booleans and nil.
 _NUMBER_STARTS = frozenset((*range(0x80), 0xC0, 0xC2, 0xC3, *range(0xCA, 0xD4), *range(0xE0, 0x100)))
@@ -40,10 +39,10 @@ class SegmentValues:
         if kind is dict:
             found = {}
             for key, item in value.items():
-                found[key if type(key) is str else str(key)] = item if type(item) in _PLAIN else self.lazy(item)
+                found[key if type(key) is str else str(key)] = item if type(item) in SCALARS else self.lazy(item)
             return found
         if kind is list:
-            return [item if type(item) in _PLAIN else self.lazy(item) for item in value]
+            return [item if type(item) in SCALARS else self.lazy(item) for item in value]
         if kind is not Ext:
             return value
         try:
@@ -84,13 +83,10 @@ class SegmentValues:
 
     def _in_item(self, packed: Ext) -> Any:
         """A message shows a picture as a data URL. One in another form stays lazy, or a reader would hold it twice."""
-        value = self._leaves.get(key := (packed.code, bytes(packed.data)))
-        if value is None:
-            value = values.expand(packed, self.tapes, in_list=True)
-            is_large = type(value) in (str, bytes) and len(value) >= _LAZY_PICTURE_BYTES
-            if is_large and is_bare_picture(value):
-                return _Picture(self, packed, value)
-            self._leaves[key] = value
+        value = self.leaf(packed)
+        if type(value) in (str, bytes) and len(value) >= _LAZY_PICTURE_BYTES and is_bare_picture(value):
+            del self._leaves[packed.code, bytes(packed.data)]
+            return _Picture(self, packed, value)
         return value
 
     def leaf(self, packed: Ext) -> Any:

@@ -22,7 +22,7 @@ _TEXT_KEY_OF_TYPE = {"text": "text", "input_text": "text", "output_text": "text"
 }
 _PICTURE_TYPES = ("image", "image_url", "input_image", "image_pil", "computer_screenshot", "image-url")
 _SIGNATURES = {b"\x89PNG\r\n\x1a\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF87a": "gif", b"GIF89a": "gif"}
-_BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")
+BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")
 _PICTURE_DEPTH = 4
 
 
@@ -98,7 +98,7 @@ def embedded_picture(value: object) -> str | None:
 
 def is_bare_picture(value: str | bytes) -> bool:
     """Whether this begins as a picture's file does, or as the base64 of one."""
-    return value.startswith(tuple(_SIGNATURES)) if isinstance(value, bytes) else value.startswith(_BASE64_STARTS)
+    return value.startswith(tuple(_SIGNATURES)) if isinstance(value, bytes) else value.startswith(BASE64_STARTS)
 
 
 def _is_data_url(text: str) -> bool:

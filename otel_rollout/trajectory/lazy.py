@@ -112,16 +112,16 @@ class LazyList(Lazy, _Sequence):
 
 
 _FIRST_STRETCH = 1024
-_SCALARS = frozenset((str, int, float, bool, type(None)))
+SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
 def plain(value: Any) -> Any:
     """The value with every lazy part of it restored."""
     kind = type(value)
     if kind is dict:
-        return {key: item if type(item) in _SCALARS else plain(item) for key, item in value.items()} if value else {}
+        return {key: item if type(item) in SCALARS else plain(item) for key, item in value.items()} if value else {}
     if kind is list:
-        return [item if type(item) in _SCALARS else plain(item) for item in value]
+        return [item if type(item) in SCALARS else plain(item) for item in value]
     return value.plain() if isinstance(value, Lazy) else value
 
 

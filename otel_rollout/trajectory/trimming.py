@@ -9,7 +9,7 @@ from typing import Any
 from otel_rollout._base import semconv
 from otel_rollout._base.jsontext import to_json
 from otel_rollout._base.semconv import mark
-from otel_rollout.trajectory.lazy import LazyList, LazyText, plain, shared_length
+from otel_rollout.trajectory.lazy import SCALARS, LazyList, LazyText, plain, shared_length
 from otel_rollout.trajectory.messages import is_message
 from otel_rollout.trajectory.model import Span, Trajectory
 from otel_rollout.trajectory.tokens import PER_TOKEN_KEYS
@@ -21,8 +21,7 @@ REPEATED_IDS_KEPT = 500_000
 # A larger array would fit in no request, and restoring it only to cut it takes minutes and gigabytes.
 MAX_ARRAY_NUMBERS = 1_000_000
 SEARCH_DEPTH = 3
-_SCALARS = frozenset((int, float, bool, type(None)))
-_SCALARS_AND_TEXT = _SCALARS | {str}
+_SCALARS_BUT_TEXT = SCALARS - {str}
 
 _ANCHOR_CHARACTERS = 200
 Path = tuple[str, ...]
@@ -55,7 +54,7 @@ class Trimmer:
     def _trim(self, value: Any, span: Span, path: Path) -> Any:
         if isinstance(value, dict) and len(path) <= SEARCH_DEPTH:
             # Only a model call's texts are trimmed.
-            kept = _SCALARS if span.kind == semconv.LLM else _SCALARS_AND_TEXT
+            kept = _SCALARS_BUT_TEXT if span.kind == semconv.LLM else SCALARS
             trimmed = value.copy()
             for key, item in value.items():
                 if type(item) not in kept:
