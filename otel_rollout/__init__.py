@@ -7,7 +7,7 @@ Every other module is private.
 import importlib
 from typing import TYPE_CHECKING
 
-from otel_rollout import _base  # noqa: F401  It notes the time of this import.
+from otel_rollout._base import forks as _forks  # Its package notes the time of this import.
 from otel_rollout._version import __version__
 
 if TYPE_CHECKING:
@@ -73,7 +73,8 @@ if not TYPE_CHECKING:  # A checker that saw this would accept any misspelled nam
             return importlib.import_module(f"{__name__}.testing")
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                with _forks.delaying_forks():
+                    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
                 return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

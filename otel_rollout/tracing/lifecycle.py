@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from otel_rollout._base import config
 from otel_rollout._base.config import ConfigError, Settings
-from otel_rollout._base.forks import after_fork
+from otel_rollout._base.forks import after_fork, delaying_forks
 from otel_rollout._base.guard import contain, count_losses_with, forget_warnings, warn_once
 from otel_rollout.delivery.route import plan_route
 from otel_rollout.tracing import foreign, state
@@ -67,7 +67,7 @@ def start(
     settings: Settings, user_provider: TracerProvider | None = None, listeners: Sequence[Output] = ()
 ) -> Session | None:
     global _settings
-    with _lock:
+    with _lock, delaying_forks():
         previous = state.session
         wanted = listeners or ((settings.backend or user_provider is not None) and not config.sdk_disabled())
         route = plan_route(settings) if wanted else None
@@ -102,7 +102,7 @@ def active_session() -> Session | None:
     global _ended_badly
     if state.session is not None or state.off:
         return state.session
-    with _lock:
+    with _lock, delaying_forks():
         if state.session is not None or state.off:
             return state.session
         try:

@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 
 from otel_rollout._base.config import ConfigError
+from otel_rollout._base.forks import delaying_forks
 from otel_rollout._base.guard import describe, reraise_interrupt
 from otel_rollout.journal.tokenizer_files import TokenizerNotes, notes_name
 from otel_rollout.trajectory.decoding import Decoder, decoder_from_json
@@ -126,6 +127,7 @@ class TokenizerStore:
         known = self._known[id(tokenizer)] = KnownTokenizer(tokenizer, *self._store(tokenizer, fast), added_tokens, now)
         return known
 
+    @delaying_forks()
     def _store(self, tokenizer: Any, fast: Any) -> tuple[str | None, Decoder | None]:
         delimiters = _learn_delimiters(tokenizer)
         if fast or isinstance(tokenizer, TokenizerFile):

@@ -1,0 +1,43 @@
+"""A fork that comes while another thread is in the middle of one of our late imports."""
+
+import pytest
+
+from tests.support import environment
+from tests.support.processes import run_python
+
+# The other thread lingers in the named file, and the main thread forks as soon as it gets there.
+PROGRAM = """
+import os, signal, sys, threading, time
+import otel_rollout
+
+is_importing = threading.Event()
+
+def linger(event, arguments):
+    if event == "exec" and arguments[0].co_filename.endswith(sys.argv[1]) and not is_importing.is_set():
+        is_importing.set()
+        time.sleep(0.5)
+
+def work(step):
+    generate = otel_rollout.rollout_trace_op(lambda prompt_ids: {"token_ids": [30]})
+    with otel_rollout.rollout_trace_attr(0, step):
+        generate([10, 20])
+    assert otel_rollout.flush(120)
+
+sys.addaudithook(linger)
+thread = threading.Thread(target=work, args=(1,))
+thread.start()
+assert is_importing.wait(30)
+if not (child := os.fork()):
+    signal.alarm(30)
+    work(2)
+    os._exit(0)
+thread.join()
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.parametrize("file_name", ["tracing/session.py", "otlp/settings.py", "templates/learning.py"])
+def test_a_child_that_is_forked_during_an_import_still_traces(receiver, file_name):
+    env = {"OTEL_ROLLOUT_TOKENIZER": str(environment.model_directory()), "OTEL_ROLLOUT_TOKEN2TEXT": "true"}
+    done = run_python(PROGRAM, file_name, env=env)
+    assert len(receiver.traces()) == 2, done.stderr
