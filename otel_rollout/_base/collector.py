@@ -2,7 +2,7 @@
 
 import gc
 
-_OBJECTS_IN_A_BATCH = 10_000
+_OBJECTS_IN_A_BATCH = 50_000
 
 
 def collect_seldom() -> None:

@@ -152,7 +152,10 @@ class Journal:
     def map_rollouts(
         self, function: Callable[[Trajectory], T], ids: Sequence[str], processes: int = MOST_PROCESSES
     ) -> dict[str, T]:
-        """Calls an importable function on each rollout that can be read, in other processes if that takes long."""
+        """Calls an importable function on each rollout that can be read, in other processes if that takes long.
+
+        What it returns must hold none of the rollout's spans.
+        """
         from otel_rollout.index import reading  # Imported late, as its docstring explains.
 
         tasks = self._indexed(lambda: self._frames.tasks(ids, _ROLLOUTS_A_TASK), rows=False)

@@ -18,10 +18,10 @@ from otel_rollout._base.guard import describe
 from otel_rollout._base.jsontext import as_text, jsonable, to_json, valid_unicode
 from otel_rollout.index import facts, values
 from otel_rollout.index.schema import Entry
-from otel_rollout.index.text import searchable_text
+from otel_rollout.index.text import searchable_text, text_of_spans, text_spans
 from otel_rollout.index.text_blocks import Block, build_block
 from otel_rollout.journal.files import Place
-from otel_rollout.journal.reader import Restored, read_rollout
+from otel_rollout.journal.reader import Restored, read_rollout, read_spans
 from otel_rollout.trajectory.model import Trajectory
 from otel_rollout.trajectory.tree import SpanTree
 
@@ -38,12 +38,15 @@ def apply(function: Callable[[Trajectory], T], task: dict[str, list[Place]]) -> 
 
 
 def _using(function: Callable[[Restored], T], rollout_id: str, places: list[Place], **options: Any) -> list[T]:
-    """What the function makes of the rollout, if that can be read. A large one is freed before the next is read."""
+    """What the function makes of the rollout, if that can be read. The result must hold none of its spans."""
     if (restored := read_rollout(rollout_id, places, **options)) is None:
         return []
     result = function(restored)
+    # A rollout's spans and its threads refer to each other. Parted, they are freed at once, without the collector.
+    for span in restored.rollout.spans:
+        vars(span).clear()
     if restored.stored_bytes > _LARGE_ROLLOUT_BYTES:
-        # A rollout's parts refer to each other, and the collector goes by the number of objects, not by their size.
+        # So do pictures and their tapes, and the collector goes by the number of objects, not by their size.
         del restored
         gc.collect()
     return [result]
@@ -53,16 +56,30 @@ def valid_text(rollout: Trajectory) -> str:
     return valid_unicode(searchable_text(rollout))
 
 
-def text_block(task: dict[str, list[Place]]) -> tuple[list[str], Block]:
-    """The ids of the rollouts in the block, and the block."""
-    texts = {rollout_id: text for rollout_id, text in apply(_text_to_keep, task) if text is not None}
+def text_block(task: tuple[dict[str, list[Place]], dict[str, str]]) -> tuple[list[str], Block]:
+    """Takes each rollout's places and its entry's `text_spans`. Returns the ids in the block, and the block."""
+    texts, (places_by_id, spans_by_id) = {}, task
+    for rollout_id, places in places_by_id.items():
+        text = _text_from_spans(rollout_id, places, json.loads(spans_by_id.get(rollout_id, "{}")))
+        for found in _using(_text_to_keep, rollout_id, places) if text is None else [text]:
+            if found is not None:
+                texts[rollout_id] = found
     return list(texts), build_block(list(texts.values()))
 
 
-def _text_to_keep(rollout: Trajectory) -> str | None:
+def _text_from_spans(rollout_id: str, places: list[Place], kinds: dict[str, str]) -> str | None:
+    if not kinds or (spans := read_spans(rollout_id, places, kinds)) is None:
+        return None
+    for span in spans:
+        # Inferring a kind takes the whole tree.
+        span.kind = kinds[span.span_id]
+    return text_of_spans(spans)
+
+
+def _text_to_keep(restored: Restored) -> str | None:
     """None where the tokenizer's file may only be missing for now, so that the next search tries again."""
-    text = searchable_text(rollout)
-    return None if not text and any(span.tokenizer for span in rollout.spans) else text
+    text = searchable_text(restored.rollout)
+    return None if not text and any(span.tokenizer for span in restored.rollout.spans) else text
 
 
 def entries(task: dict[str, list[Place]]) -> tuple[dict[str, Entry | None], list[tuple[Path, str]]]:
@@ -81,7 +98,9 @@ def entries(task: dict[str, list[Place]]) -> tuple[dict[str, Entry | None], list
 def _entry(restored: Restored) -> Entry:
     rollout = restored.rollout
     tree, top, fields = SpanTree(rollout.spans), rollout.root or rollout.spans[0], rollout.fields
-    drift = next(facts.token_drifts(rollout), None)
+    # This comes first, as working out some of the facts would look like messages that were given whole.
+    with_text = {span.span_id: span.kind for span in text_spans(rollout)}
+    drift = None if with_text else next(facts.token_drifts(rollout), None)
     details = {"failure": facts.failure(rollout, tree), "open_call": facts.open_call(tree, restored.processes)}
     versions = ("policy_version", "policy_version_max", "trained_at_step")
     row = {
@@ -110,7 +129,7 @@ def _entry(restored: Restored) -> Entry:
     named = [(values.FIELD, name, values.stored(value)) for name, value in values.flatten(fields) if name != "reward"]
     for tool, (calls, failed) in facts.tool_calls(rollout, tree).items():
         named += [(values.TOOL_CALLS, tool, calls), *[(values.TOOL_FAILURES, tool, failed)] * bool(failed)]
-    return Entry(row, json.dumps(jsonable(rollout.summary())), named)
+    return Entry(row, json.dumps(jsonable(rollout.summary())), json.dumps(with_text), named)
 
 
 def _as_number(tag: object) -> object:

@@ -59,7 +59,7 @@ def replace(db: sqlite3.Connection, entries: dict[str, Entry | None]) -> None:
             row = entry.row
             insert = f"INSERT INTO rollouts (number, {', '.join(row)}) VALUES (?{', ?' * len(row)})"
             number = db.execute(insert, (number, *row.values())).lastrowid
-            db.execute("INSERT INTO summaries VALUES (?, ?)", (number, entry.summary))
+            db.execute("INSERT INTO summaries VALUES (?, ?, ?)", (number, entry.summary, entry.text_spans))
             named = [(number, *each) for each in entry.named_values]
             db.executemany("INSERT OR REPLACE INTO named_values VALUES (?, ?, ?, ?)", named)
             run = row["project_name"], row["experiment_name"]

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 # `changed` is the queue of rollouts whose frames are newer than their row.
 # `by_group` ends with what the charts need, so that they read nothing else.
 # `run_names` lists the fields and tools that each run has had in `named_values`.
+# `text_spans` lists the spans from which a search can get all of a rollout's text, where a few suffice.
 # `text_blocks.py` explains the text tables.
 # Tags have no declared type, which makes SQLite keep the type that they were given.
 SCHEMA = """
--- revision 5
+-- revision 6
 CREATE TABLE IF NOT EXISTS files (
     file INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB UNIQUE, signature, growing, scanned, fingerprint, ships, problem);
 CREATE TABLE IF NOT EXISTS frames (id TEXT, file, offset, type, segment, PRIMARY KEY (id, file, offset)) WITHOUT ROWID;
@@ -23,7 +24,7 @@ CREATE INDEX IF NOT EXISTS by_group ON rollouts (
     project_name, experiment_name, step, validate, group_id, rollout_n,
     superseded, outcome, reward, tokens, characters, start_ns, end_ns);
 CREATE INDEX IF NOT EXISTS by_start ON rollouts (start_ns);
-CREATE TABLE IF NOT EXISTS summaries (number INTEGER PRIMARY KEY, summary);
+CREATE TABLE IF NOT EXISTS summaries (number INTEGER PRIMARY KEY, summary, text_spans);
 CREATE TABLE IF NOT EXISTS named_values (
     number INTEGER, kind, name, value, PRIMARY KEY (number, kind, name)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS run_names (project_name, experiment_name, kind, name, sort);
@@ -46,6 +47,8 @@ class Entry(NamedTuple):
 
     row: dict[str, Any]
     summary: str
+    text_spans: str
+    """The id and the kind of each, as JSON."""
     named_values: list[tuple[int, str, Any]]
 
 

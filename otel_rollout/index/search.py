@@ -6,7 +6,7 @@ import functools
 import json
 import sqlite3
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from otel_rollout.index.locations import FrameIndex
@@ -68,12 +68,19 @@ def _index_and_find(store: IndexStore, frames: FrameIndex, numbers: dict[str, in
     with Progress("Searching", len(ids), "rollouts") as progress, Workers(len(ids) // BLOCK_ROLLOUTS) as workers:
         while batch := ids[done : done + BLOCK_ROLLOUTS * _BLOCKS_A_TRANSACTION * workers.count]:
             with store.writing():
-                for members, block in workers.map(reading.text_block, frames.tasks(batch, BLOCK_ROLLOUTS)):
+                tasks = [(places, _text_spans(store.db, places)) for places in frames.tasks(batch, BLOCK_ROLLOUTS)]
+                for members, block in workers.map(reading.text_block, tasks):
                     found += [numbers[members[position]] for position in search_block(block.__getitem__, wanted)]
                     _store_block(store.db, [numbers[member] for member in members], block)
             done += len(batch)
             progress.update(done)
     return found
+
+
+def _text_spans(db: sqlite3.Connection, ids: Iterable[str]) -> dict[str, str]:
+    among = "id IN (SELECT value FROM json_each(?))"
+    statement = f"SELECT id, text_spans FROM rollouts JOIN summaries USING (number) WHERE {among}"
+    return dict(db.execute(statement, (json.dumps(list(ids)),)))
 
 
 def _store_block(db: sqlite3.Connection, members: list[int], block: Block) -> None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from otel_rollout._base import semconv
@@ -25,12 +24,47 @@ _OPENING_CHARACTERS = 4000
 
 
 def searchable_text(rollout: Trajectory) -> str:
-    """Every thread's messages. A line with JSON's escapes in it, as in a tool's arguments, is there again without."""
-    if turns := _one_token_sequence(rollout):
-        texts = [_decoded_at_once(rollout, turns[-1])]
-    else:
-        messages = (message for thread in rollout.threads for message in thread.messages[thread.shared :])
-        texts = ["\n".join(text for message in messages for text in _message_texts(message))]
+    """Every thread's messages."""
+    if (text := text_of_spans(text_spans(rollout))) is not None:
+        return text
+    messages = (message for thread in rollout.threads for message in thread.messages[thread.shared :])
+    return _with_unescaped("\n".join(text for message in messages for text in _message_texts(message)))
+
+
+def text_spans(rollout: Trajectory) -> list[Span]:
+    """The few spans that hold all the text of a plain token loop, or none for any other rollout.
+
+    The first is the last model call. What came after its reply is in the last tools, or else in the loop's own tokens.
+    """
+    if not (turns := _one_token_sequence(rollout)):
+        return []
+    last = turns[-1]
+    later = [span for span in rollout.spans if span.kind == semconv.TOOL and not ends_before(span, last)]
+    if tools := [span for span in later if span.lazy_result is not None]:
+        return [last, *tools]
+    return [last, loop] if (loop := facts.whole_sequence(rollout)) else [last]
+
+
+def text_of_spans(spans: Sequence[Span]) -> str | None:
+    """The searchable text from what `text_spans` gave. None if it cannot be had from those alone."""
+    if not (spans and (last := spans[0]).decoder and last.call.prompt_ids and last.call.choice.token_ids):
+        return None
+    decoder, ids, results = last.decoder.decoder, cast("list[int]", last.call.prompt_ids[:]), []
+    ids += last.call.choice.token_ids
+    for span in spans[1:]:
+        if span.kind == semconv.TOOL:
+            results.append(without_images(as_text(plain(span.lazy_result))))
+        elif (seen := len(ids) - len(span.call.prompt_ids or ())) > 0:
+            ids += (span.call.choice.token_ids or ())[seen:]
+    text = decoder.decode(ids)
+    # The headers go, or a search for "user" would find every rollout.
+    template = templates.choose(text[:_OPENING_CHARACTERS], decoder.delimiters)
+    return _with_unescaped("\n".join([template.header.sub("\n", text) if template.headers else text, *results]))
+
+
+def _with_unescaped(text: str) -> str:
+    """A line with JSON's escapes in it, as in a tool's arguments, is there again without."""
+    texts = [text]
     while "\\" in texts[-1] and len(texts) <= _ESCAPE_DEPTH:
         escaped = _ESCAPE.sub(_unescape, "\n".join(_lines_with_escapes(texts[-1])))
         # An emoji is escaped as two halves, which this joins.
@@ -40,9 +74,7 @@ def searchable_text(rollout: Trajectory) -> str:
 
 def policy_texts(rollout: Trajectory) -> tuple[list[str], str]:
     """What the policy chose to write, as each reply, tool name and argument; and the task that it was given."""
-    if turns := _one_token_sequence(rollout):
-        decoder = turns[0].decoder
-        assert decoder
+    if (turns := _one_token_sequence(rollout)) and (decoder := turns[0].decoder):
         task = decoder.prompt(turns[0].call)
         template = templates.choose(task, decoder.decoder.delimiters)
         replies = [template.reply(decoder.reply(turn.call.choice.token_ids or ())) for turn in turns]
@@ -60,29 +92,17 @@ def _one_token_sequence(rollout: Trajectory) -> list[Span]:
     if rollout.is_worked_out("messages"):
         return []
     turns = rollout.turns
-    if len(turns) != sum(span.kind == semconv.LLM for span in rollout.spans):
+    if len(turns) != [span.kind for span in rollout.spans].count(semconv.LLM):
         return []
-    calls = [turn.call for turn in turns if turn.decoder and len(turn.call.choices) == 1]
-    ids = [(call.prompt_ids, call.choice.token_ids) for call in calls if not (call.history or call.choice.message)]
-    known = [(prompt, reply) for prompt, reply in ids if prompt and reply]
-    is_one = len(known) == len(turns) and all(continues(b[0], *a) for a, b in itertools.pairwise(known))
-    return turns if is_one else []
-
-
-def _decoded_at_once(rollout: Trajectory, last: Span) -> str:
-    assert last.decoder
-    decoder, ids = last.decoder.decoder, cast("list[int]", (last.call.prompt_ids or [])[:])
-    ids += last.call.choice.token_ids or ()
-    # What came after the last reply is in the spans of the last tools, or else in the loop's own tokens.
-    tools = (span for span in rollout.spans if span.kind == semconv.TOOL and not ends_before(span, last))
-    results = [without_images(as_text(plain(span.lazy_result))) for span in tools if span.lazy_result is not None]
-    loop = None if results else facts.whole_sequence(rollout)
-    if loop and (seen := len(ids) - len(loop.call.prompt_ids or ())) > 0:
-        ids += (loop.call.choice.token_ids or ())[seen:]
-    text = decoder.decode(ids)
-    # The headers go, or a search for "user" would find every rollout.
-    template = templates.choose(text[:_OPENING_CHARACTERS], decoder.delimiters)
-    return "\n".join([template.header.sub("\n", text) if template.headers else text, *results])
+    before = None
+    for turn in turns:
+        call = turn.call
+        if call.history or len(call.choices) != 1 or (reply := call.choices[0]).message:
+            return []
+        if not (call.prompt_ids and reply.token_ids) or (before and not continues(call.prompt_ids, *before)):
+            return []
+        before = call.prompt_ids, reply.token_ids
+    return turns
 
 
 def _message_texts(message: Message) -> Iterator[str]:

@@ -19,6 +19,7 @@ BLOCK_ROLLOUTS = 64
 _EVERY_MEMBER = 2**BLOCK_ROLLOUTS - 1
 # Where this many words contain a piece, reading the text is quicker than going through them.
 _MOST_WORDS = 32
+_TOP_BIT = bytes(byte >> 7 for byte in range(256))
 
 Block = dict[str, bytes]
 """The columns of `text_blocks` but `members`: `words`, their `owners`, the `text`, and where each rollout's `ends`."""
@@ -29,8 +30,14 @@ def fold(text: str) -> bytes:
     data = text.encode(errors="backslashreplace").lower()
     if text.isascii():
         return data
-    # Line by line, since most lines of most texts need no more than that.
-    return b"\n".join([line if line.isascii() else _fold_unicode(line) for line in data.split(b"\n")])
+    # Most lines of most texts need no more than that.
+    is_beyond_ascii, pieces, end = data.translate(_TOP_BIT), [], 0
+    while (found := is_beyond_ascii.find(1, end)) >= 0:
+        start = data.rfind(b"\n", 0, found) + 1
+        pieces.append(data[end:start])
+        end = len(data) if (end := data.find(b"\n", found)) < 0 else end
+        pieces.append(_fold_unicode(data[start:end]))
+    return b"".join([*pieces, data[end:]])
 
 
 def _fold_unicode(line: bytes) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -68,14 +68,19 @@ class Segment:
         return bool(self.spans) and (bool(self.latest.tags) or not self.is_received)
 
 
-def read_segment(file: JournalFile, frames: Sequence[Frame], *, growing: bool, text: bool = True) -> Segment:
-    """A segment from its frames. Without `text` its token ids are never decoded, and with it only on use."""
+def read_segment(
+    file: JournalFile, frames: Sequence[Frame], *, growing: bool, text: bool = True, only: Container[int] | None = None
+) -> Segment:
+    """A segment from its frames. Without `text` its token ids are never decoded, and with it only on use.
+
+    `only` takes the ids of the spans that are wanted.
+    """
     if not frames:
         raise UnreadableRecordError("none of its frames is intact")
     bodies = [read_body(file.path, frame) for frame in frames]
     parts = [records.decode(record, SegmentRecord) for record, _ in bodies]
     tapes = StoredTapes(chunk for _, chunks in bodies for chunk in chunks)
-    latest_spans = {span.span_id: span for part in parts for span in part.spans}
+    latest_spans = {span.span_id: span for part in parts for span in part.spans if only is None or span.span_id in only}
     spans = sorted(latest_spans.values(), key=lambda span: span.start_ns)
     if frames[-1].type == FrameType.FINAL:
         # A span that outlives its rollout's scope goes on in a segment of its own.

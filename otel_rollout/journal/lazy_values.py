@@ -37,27 +37,28 @@ class SegmentValues:
         """As `values.restore`, but with a `Lazy` for each long part."""
         kind = type(value)
         if kind is dict:
-            found = {}
+            found = value.copy()
             for key, item in value.items():
-                found[key if type(key) is str else str(key)] = item if type(item) in SCALARS else self.lazy(item)
+                if type(key) is not str:
+                    return self.lazy({str(key): item for key, item in value.items()})
+                if type(item) not in SCALARS:
+                    found[key] = self.lazy(item)
             return found
         if kind is list:
             return [item if type(item) in SCALARS else self.lazy(item) for item in value]
         if kind is not Ext:
             return value
         try:
-            return self._refer(value)
+            if value.code == _BIG_INTEGER:
+                return self.leaf(value)
+            reference = values.read_reference(value)
+            if type(self.tapes) is StoredTapes:
+                self.tapes.check(reference.tape, reference.ranges)
+            return StoredNumbers(self, reference) if reference.code is _NUMBERS else self._refer(value, reference)
         except values.DAMAGE as error:
             return values.damage_mark(error)
 
-    def _refer(self, packed: Ext) -> Any:
-        if packed.code == _BIG_INTEGER:
-            return self.leaf(packed)
-        reference = values.read_reference(packed)
-        if type(self.tapes) is StoredTapes:
-            self.tapes.check(reference.tape, reference.ranges)
-        if reference.code is _NUMBERS:
-            return StoredNumbers(self, reference)
+    def _refer(self, packed: Ext, reference: Reference) -> Any:
         if reference.code is _TEXT:
             return _Text(self, reference) if reference.size >= _LAZY_TEXT_BYTES else self.leaf(packed)
         if reference.code is Code.ARRAY:

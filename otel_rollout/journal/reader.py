@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from otel_rollout.journal.assembly import assemble, read_annotation, read_segmen
 from otel_rollout.journal.files import JournalFile, Place
 from otel_rollout.journal.frames import FrameType
 from otel_rollout.journal.records import Process, UnreadableRecordError
-from otel_rollout.trajectory.model import Annotation, Trajectory
+from otel_rollout.trajectory.model import Annotation, Span, Trajectory
 
 
 class Restored(NamedTuple):
@@ -32,14 +32,10 @@ def read_rollout(
     rollout_id: str, places: Iterable[Place], *, text: bool = True, on_damage: Callable[[Path, str], None] = _warn
 ) -> Restored | None:
     """None if no span of it can be read, or if it is a received trace without tags."""
-    parts: dict[tuple[JournalFile, bool, int | None], list[int]] = defaultdict(list)
-    for place in places:
-        is_annotation = place.type == FrameType.ANNOTATION
-        parts[place.file, place.growing, None if is_annotation else place.segment].append(place.offset)
     segments, stored_bytes = [], 0
     annotations: dict[str, Annotation] = {}
     processes: dict[str, Process] = {}
-    for (file, growing, segment), offsets in parts.items():
+    for (file, growing, segment), offsets in _parts(places).items():
         try:
             frames = [frame for frame in file.frames_at(offsets) if frame.trace_id.hex() == rollout_id]
             if len(frames) < len(offsets):
@@ -57,3 +53,27 @@ def read_rollout(
     if not any(segment.names_a_rollout for segment in segments):
         return None
     return Restored(assemble(rollout_id, segments, annotations.values()), processes, stored_bytes)
+
+
+def read_spans(rollout_id: str, places: Iterable[Place], span_ids: Collection[str]) -> list[Span] | None:
+    """These spans as their workers stored them, which is far quicker than the whole rollout. None if one is missing."""
+    segments, wanted = [], {int(span_id, 16) for span_id in span_ids}
+    try:
+        for (file, growing, segment), offsets in _parts(places).items():
+            if segment is not None:
+                frames = [frame for frame in file.frames_at(offsets) if frame.trace_id.hex() == rollout_id]
+                segments.append(read_segment(file, frames, growing=growing, only=wanted))
+    except (OSError, UnreadableRecordError):
+        return None
+    segments.sort(key=lambda segment: segment.latest.written_ns)
+    found = {span.span_id: span for segment in segments if not segment.is_received for span in segment.spans}
+    return [found[span_id] for span_id in span_ids] if len(found) == len(wanted) else None
+
+
+def _parts(places: Iterable[Place]) -> dict[tuple[JournalFile, bool, int | None], list[int]]:
+    """The offsets by file, whether that grows, and segment. Annotations have None for their segment."""
+    parts: dict[tuple[JournalFile, bool, int | None], list[int]] = defaultdict(list)
+    for place in places:
+        is_annotation = place.type == FrameType.ANNOTATION
+        parts[place.file, place.growing, None if is_annotation else place.segment].append(place.offset)
+    return parts

@@ -40,10 +40,12 @@ class StoredTapes:
 
     def check(self, tape: int, ranges: Sequence[int]) -> None:
         """Raises `MissingBytesError` where `read` would."""
-        if len(ranges) == 2:
-            self._stretch(tape, ranges[0], ranges[1])
-        else:
+        if len(ranges) != 2:
             self._stretches(tape, ranges)
+            return
+        (start, length), whole = ranges, self._unbroken.get(tape)
+        if whole is None or not whole.start <= start <= start + length <= whole.end:
+            self._stretch(tape, start, length)
 
     def read(self, tape: int, ranges: Sequence[int]) -> bytes:
         if len(ranges) == 2:

@@ -90,7 +90,7 @@ class ContentAttributes:
         if kind is dict:
             checked = value.copy()
             for key, item in value.items():
-                if type(item) is not str or self._pictures:
+                if not (math.isfinite(item) if type(item) is float else type(item) is str and not self._pictures):
                     checked[key] = self._payload(item)
             return checked
         if kind is list:

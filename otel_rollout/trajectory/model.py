@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from otel_rollout.trajectory.calls import Text as Text
 from otel_rollout.trajectory.content import Message as Message
 from otel_rollout.trajectory.dialects import read_call
 from otel_rollout.trajectory.dialects.reading import holds_numbers
-from otel_rollout.trajectory.lazy import Deferring, plain
+from otel_rollout.trajectory.lazy import Deferring, on_first_use, plain
 from otel_rollout.trajectory.span_text import TextDecoder, whole_text
 
 # The kinds of thread.
@@ -118,14 +117,14 @@ class Span(Deferring):
         text: Text | None = state["text"] if "text" in state else state["_stored"].text
         return text or self._decoded_text
 
-    @cached_property
+    @on_first_use
     def _decoded_text(self) -> Text | None:
         # A tool seldom has ids, and looking for a list of numbers is cheaper than reading it as a model call.
         if self.kind == semconv.TOOL and not (holds_numbers(self.lazy_inputs) or holds_numbers(self.lazy_result)):
             return None
         return decoder.lazy_text(self.call) if (decoder := self.decoder) else None
 
-    @cached_property
+    @on_first_use
     def decoder(self) -> TextDecoder | None:
         stored: StoredValues | None = self.__dict__.get("_stored")
         return stored.find_decoder() if stored and stored.find_decoder else None
@@ -140,7 +139,7 @@ class Span(Deferring):
     def has_text(self) -> bool:
         return self.lazy_text is not None
 
-    @cached_property
+    @on_first_use
     def call(self) -> ModelCall:
         """The span read as a model call, in whichever dialect."""
         return read_call(self.lazy_inputs, self.lazy_result, self.attributes)

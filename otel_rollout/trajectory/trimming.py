@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,7 +22,6 @@ REPEATED_IDS_KEPT = 500_000
 # A larger array would fit in no request, and restoring it only to cut it takes minutes and gigabytes.
 MAX_ARRAY_NUMBERS = 1_000_000
 SEARCH_DEPTH = 3
-_SCALARS_BUT_TEXT = SCALARS - {str}
 
 _ANCHOR_CHARACTERS = 200
 Path = tuple[str, ...]
@@ -39,6 +39,7 @@ class Trimmer:
 
     def __init__(self, *, token_ids: bool) -> None:
         self._token_ids, self._repeated_ids = token_ids, 0
+        self._left_out = () if token_ids else PER_TOKEN_KEYS
         self._previous: dict[Path, Any] = {}
         self._previous_texts: dict[Path, tuple[object, str | LazyText]] = {}
         """Each as it was given, and whole if it has been needed so."""
@@ -53,13 +54,16 @@ class Trimmer:
 
     def _trim(self, value: Any, span: Span, path: Path) -> Any:
         if isinstance(value, dict) and len(path) <= SEARCH_DEPTH:
-            # Only a model call's texts are trimmed.
-            kept = _SCALARS_BUT_TEXT if span.kind == semconv.LLM else SCALARS
             trimmed = value.copy()
             for key, item in value.items():
-                if type(item) not in kept:
+                if type(item) not in SCALARS:
                     trimmed[key] = self._trim(item, span, (*path, key))
+                elif type(item) is str and span.kind == semconv.LLM:
+                    trimmed[key] = self._text(item, (*path, key))
             return trimmed
+        if isinstance(value, LazyList) and value.holds_numbers and path[-1] in self._left_out and span.has_text:
+            return _per_token_mark(count) if (count := len(value)) else []
+        # Only a model call's texts are trimmed.
         if isinstance(value, (str, LazyText)):
             return self._text(value, path) if span.kind == semconv.LLM else plain(value)
         if not isinstance(value, (list, LazyList)) or not value:
@@ -68,7 +72,7 @@ class Trimmer:
             if self._token_ids:
                 return self._ids(value, numbers, span, path)
             if span.has_text:
-                return mark(f"{len(numbers):,} per-token values, in the journal")
+                return _per_token_mark(len(numbers))
         if isinstance(value, LazyList) and (count := value.count_numbers()) > MAX_ARRAY_NUMBERS:
             return mark(f"cut {count:,} numbers, which are in the journal")
         is_chat = (type(value) is list or not _as_numbers(value)) and is_message(_first(value))
@@ -135,6 +139,11 @@ class Trimmer:
 def _may_repeat(value: Sequence[Any], previous: Sequence[Any], path: Path) -> bool:
     """Whether a value may repeat what stood in its place in the op's previous call. A reply does so only by growing."""
     return path[1] == "in" or path[-1] == "prompt_text" or len(value) > len(previous)
+
+
+@functools.lru_cache(maxsize=1024)
+def _per_token_mark(count: int) -> str:
+    return mark(f"{count:,} per-token values, in the journal")
 
 
 def _characters_mark(count: int) -> str:

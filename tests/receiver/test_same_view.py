@@ -7,7 +7,7 @@ import os
 import pytest
 from otel_rollout_exporters.otlp import OTLPRolloutSpanExporter
 from otel_rollout_exporters.otlp.encoding import encode_rollout
-from otel_rollout_exporters.otlp.packing import single_spans
+from otel_rollout_exporters.otlp.packing import split
 
 import otel_rollout
 from otel_rollout.analysis.token_sequence import token_sequence, token_texts
@@ -122,8 +122,8 @@ def test_a_rollout_that_came_span_by_span_is_passed_on_unchanged(shared_receiver
     otel_rollout.init()
     here = otel_rollout.load(journal).get(rollouts.record(rollouts.unused_choices, None))
     with Serve(tmp_path / "first") as first:
-        for request in single_spans(next(encode_rollout(here, token_ids=False))):
-            assert first.post(request.SerializeToString()).ok
+        for single in split(next(encode_rollout(here, token_ids=False))):
+            assert first.post(single.data).ok
     os.environ.update(shared_receiver.env())
     assert cli("sync", "--dir", first.directory, "--to", "otlp").exit_code == 0
     for directory in (first.directory, shared_receiver.directory):

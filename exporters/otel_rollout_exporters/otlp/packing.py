@@ -30,6 +30,10 @@ def span_keys(request: ExportTraceServiceRequest) -> list[SpanKey]:
     return [(span.trace_id, span.span_id) for by_scope in scopes for span in by_scope.spans]
 
 
+def as_parcel(request: ExportTraceServiceRequest) -> Parcel:
+    return Parcel(span_keys(request), request.SerializeToString(), 0)
+
+
 def single_spans(request: ExportTraceServiceRequest) -> Iterator[ExportTraceServiceRequest]:
     """A request for each span of this one."""
     for by_resource in request.resource_spans:
@@ -50,6 +54,13 @@ def wrap(request: ExportTraceServiceRequest, attribute_budget: int, max_bytes: i
         cuts += cutting.shrink(request, max_bytes)
         return [Parcel(keys, request.SerializeToString(), cuts)]
     return _with_cuts([parcel for single in single_spans(request) for parcel in wrap(single, 0, max_bytes)], cuts)
+
+
+def fit(parcel: Parcel, attribute_budget: int) -> list[Parcel]:
+    """As `wrap`, for spans that are encoded already. Most parcels need no change, and are not parsed."""
+    if len(parcel.data) <= min(attribute_budget or MAX_REQUEST_BYTES, MAX_REQUEST_BYTES):
+        return [parcel]
+    return wrap(ExportTraceServiceRequest.FromString(parcel.data), attribute_budget)
 
 
 def split(parcel: Parcel, max_bytes: int = MAX_REQUEST_BYTES) -> list[Parcel]:

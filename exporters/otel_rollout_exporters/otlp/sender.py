@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
 from collections import OrderedDict
@@ -27,7 +26,7 @@ _SMALLEST_SPLIT_BYTES = 16 << 10
 _SMALLEST_PACKING_BYTES = 256 << 10
 _ENCODED_AHEAD_BYTES = 8 << 20
 
-Item = tuple[str, Iterable[ExportTraceServiceRequest]]
+Item = tuple[str, Iterable[Parcel]]
 """The name that a receipt knows it by, and its spans."""
 
 
@@ -64,11 +63,12 @@ class Sender:
         return self._send((annotation.span_id, [encode_annotation(annotation)]) for annotation in annotations)
 
     def send_spans(self, spans: Iterable[ReadableSpan], deadline: float | None) -> Receipt:
-        return self._send(((trace_id, [request]) for trace_id, request in encode_traces(spans).items()), deadline)
+        traces = encode_traces(spans).items()
+        return self._send(((trace_id, [packing.as_parcel(request)]) for trace_id, request in traces), deadline)
 
     def size(self, rollout: Trajectory, *, token_ids: bool) -> int:
-        requests = encode_rollout(rollout, token_ids=token_ids)
-        return sum(len(parcel.data) for request in requests for parcel in packing.wrap(request, self._budget))
+        parcels = encode_rollout(rollout, token_ids=token_ids)
+        return sum(len(part.data) for parcel in parcels for part in packing.fit(parcel, self._budget))
 
     def _send(self, items: Iterable[Item], deadline: float | None = None) -> Receipt:
         if self._is_shut_out:
@@ -99,16 +99,18 @@ class Sender:
 
     def _encode(self, items: Iterable[Item], names: dict[SpanKey, str], results: _Results) -> Iterator[Parcel]:
         """Encodes the spans that still need sending. It fills `names`, and `results` for the other spans."""
-        for name, requests in items:
-            for request in requests:
-                keys = packing.span_keys(request)
+        for name, parcels in items:
+            for parcel in parcels:
                 with self._lock:
-                    results |= {key: self._answered.pop(key) for key in keys if key in self._answered}
-                is_new = [key not in results and key not in names for key in keys]
-                names.update(dict.fromkeys(keys, name))
-                unsent = [request] if all(is_new) else itertools.compress(packing.single_spans(request), is_new)
-                for part in unsent:
-                    yield from packing.wrap(part, self._budget)
+                    results |= {key: self._answered.pop(key) for key in parcel.keys if key in self._answered}
+                new = {key for key in parcel.keys if key not in results and key not in names}
+                names.update(dict.fromkeys(parcel.keys, name))
+                if len(new) == len(parcel.keys):
+                    yield from packing.fit(parcel, self._budget)
+                    continue
+                for single in packing.single_spans(ExportTraceServiceRequest.FromString(parcel.data)):
+                    if packing.span_keys(single)[0] in new:
+                        yield from packing.wrap(single, self._budget)
 
     def _send_request(self, request: list[Parcel], results: _Results, deadline: float | None) -> None:
         data = b"".join(parcel.data for parcel in request)

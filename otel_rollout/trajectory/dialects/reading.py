@@ -88,17 +88,20 @@ def first(holder: Mapping[str, Any], keys: Iterable[str], convert: Callable[[obj
 def flattened(value: object) -> dict[str, Any]:
     """A dict's keys with those of the dicts directly in it, or the keys of the dicts in a tuple. The outer ones win."""
     if isinstance(value, dict):
-        if dict not in map(type, value.values()):
+        places = []
+        for item in value.values():
+            if type(item) is dict:
+                places.append(item)
+        if not places:
             return value
-        places = [*reversed(value.values()), value]
+        places = [*places[::-1], value]
     else:
         places = value[7::-1] if isinstance(value, list) else []
-    found = {}
+    found: dict[str, Any] = {}
     for place in places:
         if isinstance(place, dict):
-            for key, item in place.items():
-                if item is not None:
-                    found[key] = item
+            has_none = None in place.values()
+            found |= {key: item for key, item in place.items() if item is not None} if has_none else place
     return found
 
 
