@@ -9,7 +9,8 @@ import msgspec
 import zstandard
 
 MAX_SECTION_BYTES = 1 << 30
-_RAW_BYTES, _RAW_NUMBER_BYTES, _LAST_NUMBER_TAPE = 512, 4096, 1
+# Compressing what one call adds would save about a kilobyte, and add half to the cost of its progress frame.
+_RAW_BYTES, _RAW_PROGRESS_BYTES = 512, 4096
 # RFC 8878: the magic number, the descriptor, the size, and a block header of 3 bytes that says "last, raw, this long".
 _RAW_FRAME_HEADER, _SIZE_IN_FOUR_BYTES = struct.Struct("<IBIHB"), 0xA0
 _encode = msgspec.msgpack.Encoder().encode
@@ -117,19 +118,17 @@ class Body(msgspec.Struct, array_like=True):
 def pack_body(
     record: object, chunks: list[TapeChunk], compressor: zstandard.ZstdCompressor, is_progress: bool = False
 ) -> bytes:
-    packed = []
+    raw_bytes, packed = _RAW_PROGRESS_BYTES if is_progress else _RAW_BYTES, []
     for chunk in chunks:
-        # One turn's ids or log-probabilities shrink by a fifth, at half the cost of their progress frame.
-        raw_bytes = _RAW_NUMBER_BYTES if is_progress and chunk.tape <= _LAST_NUMBER_TAPE else _RAW_BYTES
         packed.append(TapeChunk(chunk.tape, chunk.offset, _section(chunk.data, compressor, raw_bytes)))
-    return _encode(Body(_section(_encode(record), compressor, _RAW_BYTES), packed))
+    return _encode(Body(_section(_encode(record), compressor, raw_bytes), packed))
 
 
 def _section(data: bytes, compressor: zstandard.ZstdCompressor, raw_bytes: int) -> bytes:
     """A Zstandard frame. A small section goes into it as one raw block, since compressing would gain little."""
-    if len(data) > raw_bytes:
+    if (size := len(data)) > raw_bytes:
         return compressor.compress(data)
-    return _RAW_FRAME_HEADER.pack(zstandard.MAGIC_NUMBER, _SIZE_IN_FOUR_BYTES, len(data), len(data) << 3 | 1, 0) + data
+    return _RAW_FRAME_HEADER.pack(zstandard.MAGIC_NUMBER, _SIZE_IN_FOUR_BYTES, size, size << 3 | 1, 0) + data
 
 
 def explained(error: zstandard.ZstdError) -> Exception:

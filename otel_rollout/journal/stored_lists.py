@@ -105,9 +105,7 @@ class _StoredList(LazyList):
             and ours.ranges[1] >= size
         )
         try:
-            if not is_adjacent and (
-                self._shared_bytes(first) != head.size or self._read(head.size, rest.size) != second._read(0)
-            ):
+            if not is_adjacent and (self._shared_bytes(first) != head.size or not self._holds_at(head.size, second)):
                 return False
         except values.DAMAGE:
             return False
@@ -115,6 +113,12 @@ class _StoredList(LazyList):
         self._note_boundary(first._count, head.size)
         self._note_boundary(first._count + second._count, size)
         return True
+
+    def _holds_at(self, offset: int, other: _StoredList) -> bool:
+        ours, theirs = self._reference, other._reference
+        if ours.tape == theirs.tape and tape.slice_ranges(ours.ranges, offset, theirs.size) == theirs.ranges:
+            return True
+        return self._read(offset, theirs.size) == other._read(0)
 
     def _note_boundary(self, items: int, size: int) -> None:
         """The first `items` take `size` bytes."""

@@ -63,12 +63,14 @@ def longest_match(agrees: Callable[[int, int], bool], limit: int) -> int:
 class Tape:
     """The bytes of one tape from the offset `base` on, of which the first `written` are in the journal."""
 
-    __slots__ = ("base", "data", "number", "written")
+    __slots__ = ("base", "data", "newest", "number", "written")
 
     def __init__(self, number: int, base: int = 0) -> None:
         self.number, self.base = number, base
         self.data = bytearray()
         self.written = 0
+        self.newest = 0
+        """The size of what was appended last."""
 
     def store(self, value: bytes, ranges: Ranges, *, scattered: bool) -> None:
         """Extend `ranges` to cover `value`, adding to the tape what it lacks.
@@ -76,6 +78,11 @@ class Tape:
         A `scattered` value may hold old stretches between new ones, as log-probabilities padded with zeros do.
         """
         data, size = self.data, len(value)
+        if ranges and not scattered and _ANCHOR_BYTES <= self.newest <= size and data.endswith(value[: self.newest]):
+            # A prompt mostly grows by the reply that was just stored, and then by what is new.
+            append_range(ranges, self.base + len(data) - self.newest, self.newest)
+            self.append(value[self.newest :], ranges)
+            return
         window = max(0, len(data) - _SEARCH_WINDOW_BYTES)
         old_end = len(data)
         position = poor_matches = 0
@@ -112,9 +119,9 @@ class Tape:
             self.append(gap, ranges)
 
     def append(self, new: bytes, ranges: Ranges) -> None:
-        start = self.base + len(self.data)
+        start, self.newest = self.base + len(self.data), len(new)
         self.data += new
-        append_range(ranges, start, len(new))
+        append_range(ranges, start, self.newest)
 
     def _match_length(self, value: bytes, position: int, start: int) -> int:
         view, matches = memoryview(value)[position:], self.data.startswith

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from functools import cached_property
 
 from otel_rollout._base import semconv
+from otel_rollout.trajectory.lazy import on_first_use
 from otel_rollout.trajectory.model import Span
 
 
@@ -49,7 +49,7 @@ class SpanTree:
         """Depth first, each span with its depth."""
         return list(self._depth_first)
 
-    @cached_property
+    @on_first_use
     def _depth_first(self) -> list[tuple[Span, int]]:
         order, stack = [], [(top, 0) for top in reversed(self.tops)]
         while stack:
