@@ -129,7 +129,7 @@ def _entry(restored: Restored) -> Entry:
     named = [(values.FIELD, name, values.stored(value)) for name, value in values.flatten(fields) if name != "reward"]
     for tool, (calls, failed) in facts.tool_calls(rollout, tree).items():
         named += [(values.TOOL_CALLS, tool, calls), *[(values.TOOL_FAILURES, tool, failed)] * bool(failed)]
-    return Entry(row, json.dumps(jsonable(rollout.summary())), json.dumps(with_text), named)
+    return Entry(row, json.dumps(jsonable(rollout.summary())), named, json.dumps(with_text))
 
 
 def _as_number(tag: object) -> object:

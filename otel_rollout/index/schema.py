@@ -47,9 +47,9 @@ class Entry(NamedTuple):
 
     row: dict[str, Any]
     summary: str
-    text_spans: str
-    """The id and the kind of each, as JSON."""
     named_values: list[tuple[int, str, Any]]
+    text_spans: str = "{}"
+    """The id and the kind of each, as JSON."""
 
 
 def column_list(*names: str) -> str:

@@ -7,10 +7,12 @@ a phrase. FTS5 can match inside a word only with its trigram tokenizer, which ta
 
 from __future__ import annotations
 
+import itertools
 import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 
 import zstandard
 
@@ -22,7 +24,10 @@ _MOST_WORDS = 32
 _TOP_BIT = bytes(byte >> 7 for byte in range(256))
 
 Block = dict[str, bytes]
-"""The columns of `text_blocks` but `members`: `words`, their `owners`, the `text`, and where each rollout's `ends`."""
+"""The columns of `text_blocks` but `members`: `words`, their `owners`, the `text`, and where each rollout's `ends`.
+
+`owners` has a row for each eight rollouts, in which each word has a byte with a bit for each of them.
+"""
 
 
 def fold(text: str) -> bytes:
@@ -46,16 +51,21 @@ def _fold_unicode(line: bytes) -> bytes:
 
 def build_block(texts: Sequence[str]) -> Block:
     whole, ends = bytearray(), array("Q")
-    owners: dict[bytes, int] = defaultdict(int)
+    numbers: dict[bytes, int] = defaultdict(itertools.count().__next__)
+    rows = [0] * (BLOCK_ROLLOUTS // 8)
     for position, text in enumerate(texts):
-        folded, bit = fold(text), 1 << position
-        for word in set(folded.split()):
-            owners[word] |= bit
+        folded = fold(text)
+        if words := folded.split():
+            # The first word is asked for twice, so that even one word gives a tuple.
+            found, has_word = itemgetter(words[0], *words)(numbers), bytearray(len(numbers))
+            for number in found:
+                has_word[number] = 1
+            rows[position // 8] |= int.from_bytes(has_word, "little") << position % 8
         whole += folded
         ends.append(len(whole))
     return {
-        "words": b"\n".join(owners) + b"\n",
-        "owners": array("Q", owners.values()).tobytes(),
+        "words": b"\n".join(numbers) + b"\n",
+        "owners": b"".join(row.to_bytes(len(numbers), "little") for row in rows),
         "ends": ends.tobytes(),
         "text": zstandard.ZstdCompressor(level=1, write_checksum=True).compress(whole),
     }
@@ -66,7 +76,7 @@ def search_block(column: Callable[[str], bytes], wanted: bytes) -> list[int]:
     words, candidates, is_certain = column("words"), _EVERY_MEMBER, wanted.split() == [wanted]
     if not all(piece in words for piece in wanted.split()):
         return []
-    owners = memoryview(column("owners")).cast("Q")
+    owners = column("owners")
     # The longest words are mostly the rarest, and narrow a phrase down as far as all would.
     for piece in sorted(wanted.split(), key=len)[-2:]:
         if (holders := _owners_of(piece, words, owners)) is None:
@@ -80,13 +90,13 @@ def search_block(column: Callable[[str], bytes], wanted: bytes) -> list[int]:
     return [at for at in positions if at + 1 < len(ends) and text.find(wanted, ends[at], ends[at + 1]) >= 0]
 
 
-def _owners_of(piece: bytes, words: bytes, owners: memoryview) -> int | None:
+def _owners_of(piece: bytes, words: bytes, owners: bytes) -> int | None:
     """A bit for each rollout that has a word with the piece in it. None if there are too many such words."""
     holders = word = start = 0
     for _ in range(_MOST_WORDS):
         if (at := words.find(piece, start)) < 0:
             return holders
         word += words.count(b"\n", start, at)
-        holders |= owners[word]
+        holders |= int.from_bytes(owners[word :: 8 * len(owners) // BLOCK_ROLLOUTS], "little")
         start = words.index(b"\n", at)
     return None

@@ -26,9 +26,9 @@ from otel_rollout.journal.tokenizer_files import stored_decoder
 from otel_rollout.journal.values import restore, restore_with
 from otel_rollout.trajectory.attributes import is_ours
 from otel_rollout.trajectory.build import build_trajectory
-from otel_rollout.trajectory.from_otel import unpack_spans
 from otel_rollout.trajectory.lazy import LazyText, plain
 from otel_rollout.trajectory.model import Annotation, Event, Span, StoredValues, Text, Trajectory, stored_span
+from otel_rollout.trajectory.received_spans import unpack_spans
 from otel_rollout.trajectory.span_text import TextDecoder
 from otel_rollout.trajectory.threads import Conversations
 
