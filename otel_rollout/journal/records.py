@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import threading
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -26,6 +27,16 @@ T = TypeVar("T")
 
 class UnreadableRecordError(Exception):
     """A frame whose checksum holds but whose content makes no sense."""
+
+
+class _PerThread(threading.local):
+    """Making a decompressor costs more than using it on a small section, and threads cannot share one."""
+
+    def __init__(self) -> None:
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_own = _PerThread()
 
 
 class Process(msgspec.Struct, frozen=True):
@@ -150,7 +161,7 @@ def decompressed_size(data: bytes | memoryview) -> int:
 def decompress(data: bytes | memoryview) -> bytes:
     decompressed_size(data)
     try:
-        return zstandard.decompress(data)
+        return _own.decompressor.decompress(data)
     except zstandard.ZstdError as error:
         raise explained(error) from error
 

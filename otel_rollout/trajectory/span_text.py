@@ -139,7 +139,8 @@ class TextDecoder:
         said, start = self.reply(reply), last.ends[-1] + len(reply)
         if start >= len(ids) or said.endswith(BROKEN) or last.pieces[-1].endswith(BROKEN):
             return None
-        return [*last.ends, start, len(ids)], [*last.pieces, said, self.added((), ids.tail(start))]
+        # These ids are not remembered, since few readers ask for them again and they take far more room than text.
+        return [*last.ends, start, len(ids)], [*last.pieces, said, self.decoder.decode(ids.tail(start))]
 
     def _reuse_after_change(
         self, ids: Sequence[int], earlier: _Prompt, shared: int, ends: list[int], pieces: list[str]
