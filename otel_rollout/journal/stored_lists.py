@@ -253,6 +253,8 @@ class StoredNumbers(_PackedList):
 
     _layout = values.Code.NUMBERS
     holds_numbers = True
+    _rest_of: tuple[object, object] = (None, None)
+    """The lists for which `begins_with_rest` is known to hold."""
 
     def __init__(self, source: Source, reference: Reference) -> None:
         _StoredList.__init__(self, source, reference, reference.detail)
@@ -262,6 +264,8 @@ class StoredNumbers(_PackedList):
         return self
 
     def begins_with_rest(self, whole: Sequence[Any], head: Sequence[Any]) -> bool:
+        if self._rest_of[0] is whole and self._rest_of[1] is head:
+            return True
         if not (
             isinstance(whole, StoredNumbers)
             and isinstance(head, StoredNumbers)
@@ -274,7 +278,7 @@ class StoredNumbers(_PackedList):
                 return False
         except values.DAMAGE:
             return False
-        self._boundary = _Boundary(len(whole) - len(head), len(rest), _START)
+        self._boundary, self._rest_of = _Boundary(len(whole) - len(head), len(rest), _START), (whole, head)
         return True
 
     def flags(self) -> Sequence[Any]:

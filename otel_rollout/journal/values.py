@@ -82,12 +82,12 @@ def pack_items(items: list[Any]) -> bytes:
     return encode(items)[_header_bytes(len(items)) :]
 
 
-def pack_numbers(items: list[Any]) -> bytes:
-    """As `pack_items`, but raises if one is not a plain number, a bool or None."""
+def pack_numbers(items: list[Any]) -> Any:
+    """As `pack_items`, but as a `bytearray`. Raises if one is not a plain number, a bool or None."""
     # The encoder would otherwise grow its buffer in some twenty steps.
-    buffer = bytearray(9 * len(items) + 8)
-    _encode_into(items, buffer)
-    data = bytes(memoryview(buffer)[_header_bytes(len(items)) :])
+    data: Any = bytearray(9 * len(items) + 8)
+    _encode_into(items, data)
+    del data[: _header_bytes(len(items))]
     # For a mask or for floats the bytes prove it: each item is one byte below 128, or nine that start with 0xcb.
     if data.isascii() or (len(data) == 9 * len(items) and data[::9].count(0xCB) == len(items)):
         return data

@@ -157,13 +157,18 @@ class _ByteTable:
         self._bytes: list[Any] = [None] * (size + max(size, _NEGATIVE_IDS))
 
     def decode(self, ids: Sequence[int]) -> str:
-        look_up = operator.itemgetter(*ids)
+        pieces = operator.itemgetter(*ids)(self._bytes)
         try:
-            joined = "".join(look_up(self._bytes))
+            joined = "".join(pieces)
         except TypeError:
-            for new in itertools.filterfalse(self._bytes.__getitem__, ids):
-                self._bytes[new] = self._added[new] if new in self._added else _token_bytes(self._tokens[new])
-            joined = "".join(look_up(self._bytes))
+            pieces = list(pieces) if len(ids) > 1 else [pieces]
+            for place in itertools.compress(itertools.count(), map(operator.not_, pieces)):
+                new = ids[place]
+                known = self._bytes[new] or (
+                    self._added[new] if new in self._added else _token_bytes(self._tokens[new])
+                )
+                pieces[place] = self._bytes[new] = known
+            joined = "".join(pieces)
         return joined if joined.isascii() else joined.encode("latin-1").decode(errors="replace")
 
 

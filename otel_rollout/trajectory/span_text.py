@@ -65,6 +65,7 @@ class TextDecoder:
         self._texts: dict[tuple[object, ...], tuple[Sequence[int], str]] = {}
         self._unpacked: dict[int, tuple[Sequence[int], Sequence[int]]] = {}
         self._replies: dict[int, tuple[Sequence[int], str]] = {}
+        self._tail: tuple[object, int, Sequence[int]] = (None, 0, ())
         self._remembered = 0
 
     def lazy_text(self, call: ModelCall) -> Text | None:
@@ -177,7 +178,7 @@ class TextDecoder:
             return None
         for recent in self._recent:
             if len(prompt) in recent.ends and ids.begins_with_rest(recent.ids, prompt):
-                rest = ids[len(recent.ids) - len(prompt) :]
+                rest = self.tail(ids, len(recent.ids) - len(prompt))
                 echo = self._echo(recent, rest, 0)
                 known = recent.pieces[recent.ends.index(len(prompt)) + 1 :]
                 pieces = [*known, self.added((), rest[:echo]), self.added((), rest[echo:])]
@@ -201,6 +202,12 @@ class TextDecoder:
             self._make_room(len(ids))
             self._unpacked[id(ids)] = (ids, ids[:])
         return self._unpacked[id(ids)][1]
+
+    def tail(self, ids: Sequence[int], start: int) -> Sequence[int]:
+        """The ids from `start` on. Both the threads and the text ask for the end of a loop's response."""
+        if self._tail[0] is not ids or self._tail[1] != start:
+            self._tail = (ids, start, ids[start:])
+        return self._tail[2]
 
     def added(self, before: Sequence[int], ids: Sequence[int]) -> str:
         """The text that `ids` add to that of the ids before them."""

@@ -52,7 +52,10 @@ def after_last_reply(last: Turn, loops: Sequence[Span], role: str) -> list[Messa
         if isinstance(ids, LazyList):
             # This spares the slice below from unpacking all that comes before it.
             ids.begins_with_rest(prompt, loop.call.prompt_ids or ())
-        if start < 0 or len(ids) <= start + len(reply) or (rest := ids[start:])[: len(reply)] != reply[:]:
+        if start < 0 or len(ids) <= start + len(reply):
+            continue
+        rest = loop.decoder.tail(ids, start) if loop.decoder else ids[start:]
+        if rest[: len(reply)] != reply[:]:
             continue
         said = sampled_text(last.span, last.span.call.chosen) or " "
         if loop.decoder:
