@@ -7,7 +7,9 @@ a phrase. FTS5 can match inside a word only with its trigram tokenizer, which ta
 
 from __future__ import annotations
 
+import functools
 import itertools
+import re
 import unicodedata
 from array import array
 from collections import defaultdict
@@ -73,12 +75,12 @@ def build_block(texts: Sequence[str]) -> Block:
 
 def search_block(column: Callable[[str], bytes], wanted: bytes) -> list[int]:
     """The positions in the block of the rollouts that hold the text."""
-    words, candidates, is_certain = column("words"), _EVERY_MEMBER, wanted.split() == [wanted]
-    if not all(piece in words for piece in wanted.split()):
+    words, pieces = b"\n" + column("words"), _pieces(wanted)
+    if not all(map(words.__contains__, pieces)):
         return []
-    owners = column("owners")
+    owners, candidates, is_certain = column("owners"), _EVERY_MEMBER, wanted.split() == [wanted]
     # The longest words are mostly the rarest, and narrow a phrase down as far as all would.
-    for piece in sorted(wanted.split(), key=len)[-2:]:
+    for piece in pieces[:2]:
         if (holders := _owners_of(piece, words, owners)) is None:
             is_certain = False
         else:
@@ -90,13 +92,21 @@ def search_block(column: Callable[[str], bytes], wanted: bytes) -> list[int]:
     return [at for at in positions if at + 1 < len(ends) and text.find(wanted, ends[at], ends[at + 1]) >= 0]
 
 
+@functools.lru_cache(maxsize=4)
+def _pieces(wanted: bytes) -> list[bytes]:
+    """Its words, longest first. Where white space bounds one, it has the line break that bounds it in the list."""
+    words = re.finditer(rb"\S+", wanted)
+    pieces = (b"\n" * (word.start() > 0) + word[0] + b"\n" * (word.end() < len(wanted)) for word in words)
+    return sorted(pieces, key=len, reverse=True)
+
+
 def _owners_of(piece: bytes, words: bytes, owners: bytes) -> int | None:
     """A bit for each rollout that has a word with the piece in it. None if there are too many such words."""
-    holders = word = start = 0
+    holders, word, start = 0, -1, 0
     for _ in range(_MOST_WORDS):
-        if (at := words.find(piece, start)) < 0:
+        if holders == _EVERY_MEMBER or (at := words.find(piece, start)) < 0:
             return holders
-        word += words.count(b"\n", start, at)
+        word += words.count(b"\n", start, at + 1)
         holders |= int.from_bytes(owners[word :: 8 * len(owners) // BLOCK_ROLLOUTS], "little")
-        start = words.index(b"\n", at)
+        start = words.index(b"\n", at + 1)
     return None

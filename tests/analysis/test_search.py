@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import otel_rollout
-from otel_rollout.index import search, workers
+from otel_rollout.index import reading, search, workers
 from otel_rollout.index.query import Journal, Query
 from tests.analysis.runs import chat, generate, listed, record, recording, traced
 
@@ -71,6 +71,45 @@ def test_a_rollout_of_token_ids_is_searched_as_its_conversation(journal, tokeniz
     for text in ("is it warm?", "大阪", "sleet", "a coat", "message sent"):
         assert listed("--text", text) == [rollout_id], text
     assert listed("--text", "assistant") == []
+
+
+@pytest.mark.parametrize("ending", ["tools", "the loop's tokens", "nothing"])
+@pytest.mark.parametrize("written", ["at the end", "after each call"])
+def test_the_first_search_of_a_token_loop_reads_only_its_last_spans(journal, tokenizer, monkeypatch, ending, written):
+    def ids(text):
+        return tokenizer.encode(text).ids
+
+    def turn(prompt, text):
+        generate(prompt, reply := ids(text))
+        if written == "after each call":
+            otel_rollout.flush()
+        return prompt + reply
+
+    def loop():
+        task = ids("Count the sheep.")
+        whole = traced("function", "turn", turn)(turn(task, " One sheep.") + ids(" Go on."), " Two sheep.")
+        for result in ("fence mended", "gate shut") if ending == "tools" else ():
+            traced("tool", "work", lambda result=result: result)()
+        if ending == "the loop's tokens":
+            return {"prompt_ids": task, "response_ids": whole[len(task) :] + ids(" Now sleep.")}
+
+    with recording(journal, tokenizer=tokenizer, token2text=True):
+        rollout_id = record(does=otel_rollout.rollout_trace_op(loop))
+    assert listed() == [rollout_id]
+    monkeypatch.setattr(reading, "read_rollout", None)
+    last = {"tools": "\nfence mended\ngate shut", "the loop's tokens": " Now sleep.", "nothing": ""}[ending]
+    assert listed("--text", f"Count the sheep. One sheep. Go on. Two sheep.{last}") == [rollout_id]
+    assert listed("--text", "sleep") == [rollout_id] * (ending == "the loop's tokens")
+
+
+def test_a_token_loop_is_searched_again_once_its_tokenizer_is_back(journal, tokenizer, tmp_path):
+    with recording(journal, tokenizer=tokenizer, token2text=True):
+        rollout_id = record(does=lambda: generate(tokenizer.encode("A riddle").ids, tokenizer.encode(" of owls").ids))
+    (stored,) = journal.glob("runs/*/tokenizers")
+    stored.rename(tmp_path / "away")
+    assert listed("--text", "owls") == []
+    (tmp_path / "away").rename(stored)
+    assert listed("--text", "owls") == [rollout_id]
 
 
 def test_a_judges_thread_is_searched_too(journal):
