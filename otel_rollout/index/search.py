@@ -7,15 +7,17 @@ import json
 import sqlite3
 import unicodedata
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from otel_rollout.index.locations import FrameIndex
 from otel_rollout.index.progress import Progress
 from otel_rollout.index.store import IndexStore
 from otel_rollout.index.text_blocks import BLOCK_ROLLOUTS, Block, fold, search_block
-from otel_rollout.index.workers import Workers
+from otel_rollout.index.workers import Workers, usable_cores
 
 _BLOCKS_A_TRANSACTION = 8
+_BLOCKS_AT_ONCE, _THREADS = 32, 4
 
 
 def snippet(text: str, wanted: str, before: int = 70, after: int = 160) -> tuple[str, str, str]:
@@ -33,15 +35,18 @@ def find(store: IndexStore, frames: FrameIndex, where: str, parameters: Mapping[
     """The numbers of the rollouts that hold the text. It covers those that meet `where`, and may give others too."""
     db, wanted, found = store.db, fold(text), []
     among = f"FROM rollouts LEFT JOIN text_members USING (number) WHERE {where}"
-    with db:
+    with db, ThreadPoolExecutor(min(usable_cores(), _THREADS)) as pool:
         # We read one snapshot of the index, since another command may drop a block meanwhile.
         db.execute("BEGIN")
         blocks = [row[0] for row in db.execute(f"SELECT DISTINCT block {among}", parameters)]
-        for block in filter(None, blocks):
-            column = functools.partial(_stored_column, db, block)
-            if positions := search_block(column, wanted):
-                members = json.loads(column("members"))
-                found += [members[position] for position in positions]
+        stored = list(filter(None, blocks))
+        for start in range(0, len(stored), _BLOCKS_AT_ONCE):
+            columns = [
+                functools.partial(_stored_column, db, block) for block in stored[start : start + _BLOCKS_AT_ONCE]
+            ]
+            for column, answer in [(column, search_block(column, wanted, pool)) for column in columns]:
+                if positions := answer():
+                    found += map(json.loads(column("members")).__getitem__, positions)
         if None not in blocks:
             return found
         missing = dict(db.execute(f"SELECT id, number {among} AND block IS NULL ORDER BY number", parameters))
@@ -65,12 +70,15 @@ def _index_and_find(store: IndexStore, frames: FrameIndex, numbers: dict[str, in
     from otel_rollout.index import reading  # Imported late, as its docstring explains.
 
     ids, found, done = list(numbers), [], 0
-    with Progress("Searching", len(ids), "rollouts") as progress, Workers(len(ids) // BLOCK_ROLLOUTS) as workers:
+    progress, workers = Progress("Searching", len(ids), "rollouts"), Workers(len(ids) // BLOCK_ROLLOUTS)
+    with progress, workers, ThreadPoolExecutor(1) as pool:
         while batch := ids[done : done + BLOCK_ROLLOUTS * _BLOCKS_A_TRANSACTION * workers.count]:
             with store.writing():
                 tasks = [(places, _text_spans(store.db, places)) for places in frames.tasks(batch, BLOCK_ROLLOUTS)]
                 for members, block in workers.map(reading.text_block, tasks):
-                    found += [numbers[members[position]] for position in search_block(block.__getitem__, wanted)]
+                    found += [
+                        numbers[members[position]] for position in search_block(block.__getitem__, wanted, pool)()
+                    ]
                     _store_block(store.db, [numbers[member] for member in members], block)
             done += len(batch)
             progress.update(done)

@@ -14,6 +14,7 @@ import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from operator import itemgetter
 
 import zstandard
@@ -73,11 +74,14 @@ def build_block(texts: Sequence[str]) -> Block:
     }
 
 
-def search_block(column: Callable[[str], bytes], wanted: bytes) -> list[int]:
-    """The positions in the block of the rollouts that hold the text."""
+def search_block(column: Callable[[str], bytes], wanted: bytes, pool: Executor) -> Callable[[], list[int]]:
+    """A function that gives the positions in the block of the rollouts that hold the text.
+
+    A phrase is confirmed in the pool meanwhile, since decompressing lets other threads run.
+    """
     words, pieces = b"\n" + column("words"), _pieces(wanted)
     if not all(map(words.__contains__, pieces)):
-        return []
+        return list
     owners, candidates, is_certain = column("owners"), _EVERY_MEMBER, wanted.split() == [wanted]
     # The longest words are mostly the rarest, and narrow a phrase down as far as all would.
     for piece in pieces[:2]:
@@ -87,8 +91,12 @@ def search_block(column: Callable[[str], bytes], wanted: bytes) -> list[int]:
             candidates &= holders
     positions = [position for position in range(BLOCK_ROLLOUTS) if candidates >> position & 1]
     if is_certain or not positions:
-        return positions
-    text, ends = zstandard.decompress(column("text")), [0, *memoryview(column("ends")).cast("Q")]
+        return positions.copy
+    return pool.submit(_holding, wanted, positions, column("text"), column("ends")).result
+
+
+def _holding(wanted: bytes, positions: list[int], packed_text: bytes, packed_ends: bytes) -> list[int]:
+    text, ends = zstandard.decompress(packed_text), [0, *memoryview(packed_ends).cast("Q")]
     return [at for at in positions if at + 1 < len(ends) and text.find(wanted, ends[at], ends[at + 1]) >= 0]
 
 
