@@ -33,7 +33,7 @@ def snippet(text: str, wanted: str, before: int = 70, after: int = 160) -> tuple
 
 def find(store: IndexStore, frames: FrameIndex, where: str, parameters: Mapping[str, Any], text: str) -> list[int]:
     """The numbers of the rollouts that hold the text. It covers those that meet `where`, and may give others too."""
-    db, wanted, found = store.db, fold(text), []
+    db, wanted, found = store.db, fold(text), list[int]()
     among = f"FROM rollouts LEFT JOIN text_members USING (number) WHERE {where}"
     with db, ThreadPoolExecutor(min(usable_cores(), _THREADS)) as pool:
         # We read one snapshot of the index, since another command may drop a block meanwhile.

@@ -137,7 +137,7 @@ def test_large_rollouts_that_end_together_are_not_held_together(receiver, argume
 @pytest.mark.parametrize(
     "failing",
     [
-        "zstandard.decompress",
+        "otel_rollout.journal.records.decompress",
         "otel_rollout.journal.stored_tapes.StoredTapes.read",
         "otel_rollout.journal.tokenizer_files.decoder_from_json",
     ],
