@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import logging  # noqa: F401  The last line of this file says why.
+import concurrent.futures.thread  # noqa: F401  The end of this file says why.
+import logging  # noqa: F401
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_LONGEST_FORK_DELAY_SECONDS = 10
+_LONGEST_WAIT_SECONDS = 10
 
 _forks_since_start = 0
 _delaying_threads: list[int] = []
-_delays_changed = threading.Condition()
+_forking = threading.RLock()
 
 
 class PerProcess(Generic[T]):
@@ -54,32 +56,40 @@ def delaying_forks() -> Iterator[None]:
     A child that is forked during an import keeps the module half made and locked, so it fails or hangs on using it.
     """
     thread = threading.get_ident()
-    with _delays_changed:
+    # Each wait here is bounded, because the thread that it waits for may need a lock that this one holds.
+    has_lock = (lock := _forking).acquire(timeout=_LONGEST_WAIT_SECONDS)
+    try:
         _delaying_threads.append(thread)
+    finally:
+        if has_lock:
+            lock.release()
     try:
         yield
     finally:
-        with _delays_changed:
-            _delaying_threads.remove(thread)
-            _delays_changed.notify_all()
+        _delaying_threads.remove(thread)
 
 
 def _before_fork() -> None:
-    # The lock stays held until the fork is over. The wait is bounded, as the other thread may be waiting for this one.
-    _delays_changed.acquire()
-    _delays_changed.wait_for(lambda: set(_delaying_threads) <= {threading.get_ident()}, _LONGEST_FORK_DELAY_SECONDS)
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    _forking.acquire()
+    while set(_delaying_threads) - {threading.get_ident()} and time.monotonic() < deadline:
+        _forking.release()
+        time.sleep(0.01)
+        _forking.acquire()
 
 
 def _in_parent() -> None:
-    _delays_changed.release()
+    with suppress(RuntimeError):  # A signal has cut the wait short.
+        _forking.release()
 
 
 def _in_child() -> None:
-    global _forks_since_start, _delays_changed
+    global _forks_since_start, _forking
     _forks_since_start += 1
-    _delays_changed = threading.Condition()
+    _forking = threading.RLock()
     _delaying_threads[:] = [thread for thread in _delaying_threads if thread == threading.get_ident()]
 
 
-# The latest hook runs first. Ours must wait before that of `logging` takes a lock which imports need.
+# The latest hook runs first. Those of `logging` and of thread pools take locks that our imports need, so they must come
+# after our wait. And a hook that is added during the wait would release a lock that it has not taken.
 os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -46,7 +46,7 @@ def _using(function: Callable[[Restored], T], rollout_id: str, places: list[Plac
     for span in restored.rollout.spans:
         vars(span).clear()
     if restored.stored_bytes > _LARGE_ROLLOUT_BYTES:
-        # So do pictures and their tapes, and the collector goes by the number of objects, not by their size.
+        # Its threads may still hold a cycle, and the collector goes by the number of objects, not by their size.
         del restored
         gc.collect()
     return [result]

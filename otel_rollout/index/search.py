@@ -13,7 +13,7 @@ from typing import Any
 from otel_rollout.index.locations import FrameIndex
 from otel_rollout.index.progress import Progress
 from otel_rollout.index.store import IndexStore
-from otel_rollout.index.text_blocks import BLOCK_ROLLOUTS, Block, fold, search_block
+from otel_rollout.index.text_blocks import BLOCK_ROLLOUTS, Block, Start, fold, search_block
 from otel_rollout.index.workers import Workers, usable_cores
 
 _BLOCKS_A_TRANSACTION = 8
@@ -33,20 +33,13 @@ def snippet(text: str, wanted: str, before: int = 70, after: int = 160) -> tuple
 
 def find(store: IndexStore, frames: FrameIndex, where: str, parameters: Mapping[str, Any], text: str) -> list[int]:
     """The numbers of the rollouts that hold the text. It covers those that meet `where`, and may give others too."""
-    db, wanted, found = store.db, fold(text), list[int]()
+    db, wanted = store.db, fold(text)
     among = f"FROM rollouts LEFT JOIN text_members USING (number) WHERE {where}"
-    with db, ThreadPoolExecutor(min(usable_cores(), _THREADS)) as pool:
+    with db:
         # We read one snapshot of the index, since another command may drop a block meanwhile.
         db.execute("BEGIN")
         blocks = [row[0] for row in db.execute(f"SELECT DISTINCT block {among}", parameters)]
-        stored = list(filter(None, blocks))
-        for start in range(0, len(stored), _BLOCKS_AT_ONCE):
-            columns = [
-                functools.partial(_stored_column, db, block) for block in stored[start : start + _BLOCKS_AT_ONCE]
-            ]
-            for column, answer in [(column, search_block(column, wanted, pool)) for column in columns]:
-                if positions := answer():
-                    found += map(json.loads(column("members")).__getitem__, positions)
+        found = _search_stored(db, list(filter(None, blocks)), wanted)
         if None not in blocks:
             return found
         missing = dict(db.execute(f"SELECT id, number {among} AND block IS NULL ORDER BY number", parameters))
@@ -60,6 +53,19 @@ def forget(db: sqlite3.Connection, number: int) -> None:
             db.execute(f"DELETE FROM {table} WHERE block = ?", (member[0],))
 
 
+def _search_stored(db: sqlite3.Connection, blocks: list[int], wanted: bytes) -> list[int]:
+    found: list[int] = []
+    # Confirming a phrase is mostly decompressing, which lets other threads run.
+    with ThreadPoolExecutor(min(usable_cores(), _THREADS)) as pool:
+        start: Start = (lambda *call: pool.submit(*call).result) if len(blocks) > _BLOCKS_AT_ONCE else functools.partial
+        for at in range(0, len(blocks), _BLOCKS_AT_ONCE):
+            columns = [functools.partial(_stored_column, db, block) for block in blocks[at : at + _BLOCKS_AT_ONCE]]
+            for column, answer in [(column, search_block(column, wanted, start)) for column in columns]:
+                if positions := answer():
+                    found += map(json.loads(column("members")).__getitem__, positions)
+    return found
+
+
 def _stored_column(db: sqlite3.Connection, block: int, name: str) -> bytes:
     value: bytes = db.execute(f"SELECT {name} FROM text_blocks WHERE block = ?", (block,)).fetchone()[0]
     return value
@@ -70,15 +76,12 @@ def _index_and_find(store: IndexStore, frames: FrameIndex, numbers: dict[str, in
     from otel_rollout.index import reading  # Imported late, as its docstring explains.
 
     ids, found, done = list(numbers), [], 0
-    progress, workers = Progress("Searching", len(ids), "rollouts"), Workers(len(ids) // BLOCK_ROLLOUTS)
-    with progress, workers, ThreadPoolExecutor(1) as pool:
+    with Progress("Searching", len(ids), "rollouts") as progress, Workers(len(ids) // BLOCK_ROLLOUTS) as workers:
         while batch := ids[done : done + BLOCK_ROLLOUTS * _BLOCKS_A_TRANSACTION * workers.count]:
             with store.writing():
                 tasks = [(places, _text_spans(store.db, places)) for places in frames.tasks(batch, BLOCK_ROLLOUTS)]
                 for members, block in workers.map(reading.text_block, tasks):
-                    found += [
-                        numbers[members[position]] for position in search_block(block.__getitem__, wanted, pool)()
-                    ]
+                    found += [numbers[members[position]] for position in search_block(block.__getitem__, wanted)()]
                     _store_block(store.db, [numbers[member] for member in members], block)
             done += len(batch)
             progress.update(done)

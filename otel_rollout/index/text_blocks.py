@@ -14,7 +14,6 @@ import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from operator import itemgetter
 
 import zstandard
@@ -26,6 +25,8 @@ _EVERY_MEMBER = 2**BLOCK_ROLLOUTS - 1
 _MOST_WORDS = 32
 _TOP_BIT = bytes(byte >> 7 for byte in range(256))
 
+Answer = Callable[[], list[int]]
+Start = Callable[..., Answer]
 Block = dict[str, bytes]
 """The columns of `text_blocks` but `members`: `words`, their `owners`, the `text`, and where each rollout's `ends`.
 
@@ -74,10 +75,10 @@ def build_block(texts: Sequence[str]) -> Block:
     }
 
 
-def search_block(column: Callable[[str], bytes], wanted: bytes, pool: Executor) -> Callable[[], list[int]]:
+def search_block(column: Callable[[str], bytes], wanted: bytes, start: Start = functools.partial) -> Answer:
     """A function that gives the positions in the block of the rollouts that hold the text.
 
-    A phrase is confirmed in the pool meanwhile, since decompressing lets other threads run.
+    `start` gets the call that confirms a phrase, and may begin it on another thread.
     """
     words, pieces = b"\n" + column("words"), _pieces(wanted)
     if not all(map(words.__contains__, pieces)):
@@ -92,7 +93,7 @@ def search_block(column: Callable[[str], bytes], wanted: bytes, pool: Executor) 
     positions = [position for position in range(BLOCK_ROLLOUTS) if candidates >> position & 1]
     if is_certain or not positions:
         return positions.copy
-    return pool.submit(_holding, wanted, positions, column("text"), column("ends")).result
+    return start(_holding, wanted, positions, column("text"), column("ends"))
 
 
 def _holding(wanted: bytes, positions: list[int], packed_text: bytes, packed_ends: bytes) -> list[int]:

@@ -87,7 +87,7 @@ class SegmentValues:
         value = self.leaf(packed)
         if type(value) in (str, bytes) and len(value) >= _LAZY_PICTURE_BYTES and is_bare_picture(value):
             del self._leaves[packed.code, bytes(packed.data)]
-            return _Picture(self, packed, value)
+            return _Picture(self.tapes, packed, value)
         return value
 
     def leaf(self, packed: Ext) -> Any:
@@ -109,18 +109,19 @@ class _Binary(Lazy):
         return plain(self._values.leaf(self._packed))
 
 
-class _Picture(_Binary):
+class _Picture(Lazy):
     """A picture's file or its base64, which is kept only until it is first asked for."""
 
-    __slots__ = ("_value",)
+    __slots__ = ("_packed", "_tapes", "_value")
 
-    def __init__(self, source: SegmentValues, packed: Ext, value: str | bytes) -> None:
-        super().__init__(source, packed)
+    def __init__(self, tapes: values.Readable, packed: Ext, value: str | bytes) -> None:
+        # The segment's values hold this picture. If it held them too, only the collector could free their tapes.
+        self._tapes, self._packed = tapes, packed
         self._value: str | bytes | None = value
 
     def plain(self) -> Any:
         value, self._value = self._value, None
-        return value or values.expand(self._packed, self._values.tapes, in_list=True)
+        return value or values.expand(self._packed, self._tapes, in_list=True)
 
 
 class _Text(LazyText):

@@ -53,6 +53,13 @@ def test_a_search_finds_exactly_the_rollouts_that_hold_the_text(many, wanted):
     assert Journal(directory).ids(Query(text=wanted)) == expected
 
 
+def test_threads_find_a_phrase_in_the_same_rollouts(many, monkeypatch):
+    directory, ids = many
+    assert Journal(directory).ids(Query(text="end.")) == ids
+    monkeypatch.setattr(search, "_BLOCKS_AT_ONCE", 2)
+    assert Journal(directory).ids(Query(text="b\tend")) == [each for number, each in enumerate(ids) if number % 9]
+
+
 @pytest.mark.parametrize("drifts", [False, True])
 def test_a_rollout_of_token_ids_is_searched_as_its_conversation(journal, tokenizer, drifts):
     def converse():

@@ -41,3 +41,28 @@ def test_a_child_that_is_forked_during_an_import_still_traces(receiver, file_nam
     env = {"OTEL_ROLLOUT_TOKENIZER": str(environment.model_directory()), "OTEL_ROLLOUT_TOKEN2TEXT": "true"}
     done = run_python(PROGRAM, file_name, env=env)
     assert len(receiver.traces()) == 2, done.stderr
+    assert "Exception ignored" not in done.stderr
+
+
+def test_a_fork_and_a_thread_that_holds_the_logging_lock_do_not_wait_for_each_other():
+    program = """
+    import logging, os, threading, time
+    import otel_rollout
+
+    otel_rollout._forks._LONGEST_WAIT_SECONDS = 0.2
+    is_configuring = threading.Event()
+
+    def configure():
+        # This is what `logging.config.dictConfig` does while it imports a handler's module.
+        with logging._lock:
+            is_configuring.set()
+            time.sleep(0.5)
+            otel_rollout.ConfigError
+
+    threading.Thread(target=configure).start()
+    is_configuring.wait()
+    if not os.fork():
+        os._exit(0)
+    print("forked")
+    """
+    assert run_python(program, timeout=60).stdout == "forked\n"
