@@ -13,6 +13,8 @@ UV_VENV = $(UV) venv --quiet --clear --python
 UV_INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(@D)/bin/python
 DOWNLOAD = -c "import sys, huggingface_hub as hub; hub.snapshot_download('$(MODEL)', allow_patterns=sys.argv[1:])" \
 	'*.json' merges.txt
+# An ordinary install compiles the source. Where Python may not write bytecode, each process of a test would do so again.
+COMPILE = -m compileall -q otel_rollout exporters
 PYTEST = -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 # Programs whose pins conflict with the trainers' have environments of their own.
 PEERS = .venv-weave/weave.stamp .venv-agents/agents.stamp .venv-harbor/harbor.stamp
@@ -44,12 +46,15 @@ light-half:
 	$(MAKE) -j1 lint test-newest test-oldest
 
 test-heavy: .venv/dev.stamp $(PEERS) $(LAYERS)
+	$(BIN)/python $(COMPILE)
 	$(BIN)/python $(PYTEST) -m "backend or framework or browser"
 
 test-newest test-oldest: test-%: .venv-%/light.stamp
+	.venv-$*/bin/python $(COMPILE)
 	.venv-$*/bin/python $(PYTEST) --quick
 
 quick: .venv-quick/light.stamp
+	$(QUICK)/python $(COMPILE)
 	$(QUICK)/python $(PYTEST) --quick
 
 lint: .venv-quick/light.stamp
@@ -66,6 +71,7 @@ docs: .venv-quick/light.stamp
 	$(QUICK)/python docs/write_api.py
 
 bench: .venv/dev.stamp $(PEERS)
+	$(BIN)/python $(COMPILE)
 	$(BIN)/python -m benchmarks $(if $(SHORT),--short)
 
 $(UV):

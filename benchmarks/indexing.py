@@ -3,7 +3,7 @@
     python -m benchmarks.indexing [--short] [--rounds 3]
 
 Each figure is that of a command with all its processes, less that of the same command on a journal of 2 rollouts,
-which leaves out the start of Python and the loading of the tokenizer.
+which leaves out the start of Python and the loading of the tokenizer, though not those of the further processes.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from otel_rollout._base import semconv
 from otel_rollout._base.guard import describe
-from otel_rollout._base.jsontext import as_text, jsonable, to_json, valid_unicode
+from otel_rollout._base.jsontext import as_text, encode_json, jsonable, to_json, valid_unicode
 from otel_rollout.index import facts, values
 from otel_rollout.index.schema import Entry
 from otel_rollout.index.text import searchable_text, text_of_spans, text_spans
@@ -129,7 +129,7 @@ def _entry(restored: Restored) -> Entry:
     named = [(values.FIELD, name, values.stored(value)) for name, value in values.flatten(fields) if name != "reward"]
     for tool, (calls, failed) in facts.tool_calls(rollout, tree).items():
         named += [(values.TOOL_CALLS, tool, calls), *[(values.TOOL_FAILURES, tool, failed)] * bool(failed)]
-    return Entry(row, json.dumps(jsonable(rollout.summary())), named, json.dumps(with_text))
+    return Entry(row, json.dumps(jsonable(rollout.summary())), named, encode_json(with_text))
 
 
 def _as_number(tag: object) -> object:

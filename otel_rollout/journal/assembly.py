@@ -94,7 +94,7 @@ def read_segment(
     try:
         resource = file.writer.resource if file.writer else {}
         segment = _segment(parts[-1], spans, tapes, resource, decoder if text else None)
-    except (msgspec.ValidationError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except (msgspec.ValidationError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise UnreadableRecordError(describe(error)) from error
     segment.run_directory = file.path.parent
     if segment.is_received and any(
@@ -181,8 +181,8 @@ def _span(record: SpanRecord, values: SegmentValues, decoder: _FindDecoder | Non
     details = msgspec.convert(restore(record.details, values.tapes), _Details) if record.details else _NO_DETAILS
     is_received_op = is_received and details.scope is None
     fields = {
-        "span_id": f"{record.span_id:016x}",
-        "parent_id": None if record.parent_id is None else f"{record.parent_id:016x}",
+        "span_id": record.span_id.to_bytes(8, "big").hex(),
+        "parent_id": None if record.parent_id is None else record.parent_id.to_bytes(8, "big").hex(),
         "name": record.name,
         "kind": record.kind or "",
         "start_ns": record.start_ns,

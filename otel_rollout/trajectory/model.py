@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from otel_rollout._base import semconv
 from otel_rollout.trajectory.calls import ModelCall
 from otel_rollout.trajectory.calls import Text as Text
@@ -35,7 +37,7 @@ class Event(NamedTuple):
     attributes: dict[str, Any]
 
 
-class StoredValues(NamedTuple):
+class StoredValues(msgspec.Struct):
     """A span's values as the journal gives them, with their long parts still lazy."""
 
     inputs: dict[str, Any]
