@@ -56,12 +56,14 @@ def read_rollout(
 
 
 def read_spans(rollout_id: str, places: Iterable[Place], span_ids: Collection[str]) -> list[Span] | None:
-    """These spans as their workers stored them, which is far quicker than the whole rollout. None if one is missing."""
+    """These spans as their workers stored them, which is far quicker than the whole rollout. None if anything is lost."""
     segments, wanted = [], {int(span_id, 16) for span_id in span_ids}
     try:
         for (file, growing, segment), offsets in _parts(places).items():
             if segment is not None:
                 frames = [frame for frame in file.frames_at(offsets) if frame.trace_id.hex() == rollout_id]
+                if len(frames) < len(offsets):
+                    return None
                 segments.append(read_segment(file, frames, growing=growing, only=wanted))
     except (OSError, UnreadableRecordError):
         return None
