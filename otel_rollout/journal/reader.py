@@ -56,7 +56,7 @@ def read_rollout(
 
 
 def read_spans(rollout_id: str, places: Iterable[Place], span_ids: Collection[str]) -> list[Span] | None:
-    """These spans as their workers stored them, which is far quicker than the whole rollout. None if anything is lost."""
+    """These spans as they were stored, which is far quicker than the whole rollout. None if any is lost."""
     segments, wanted = [], {int(span_id, 16) for span_id in span_ids}
     try:
         for (file, growing, segment), offsets in _parts(places).items():
