@@ -7,10 +7,10 @@ from tests.support.processes import run_python
 
 # The other thread lingers in the named file, and the main thread forks as soon as it gets there.
 PROGRAM = """
-import os, signal, sys, threading, time
+import faulthandler, os, sys, threading, time
 import otel_rollout
 
-is_importing = threading.Event()
+is_importing, has_forked = threading.Event(), False
 
 def linger(event, arguments):
     if event == "exec" and arguments[0].co_filename.endswith(sys.argv[1]) and not is_importing.is_set():
@@ -20,6 +20,9 @@ def linger(event, arguments):
 def work(step):
     generate = otel_rollout.rollout_trace_op(lambda prompt_ids: {"token_ids": [30]})
     with otel_rollout.rollout_trace_attr(0, step):
+        # The imports are over by now. This keeps the fork from landing anywhere later.
+        while not has_forked:
+            time.sleep(0.01)
         generate([10, 20])
     assert otel_rollout.flush(120)
 
@@ -27,8 +30,10 @@ sys.addaudithook(linger)
 thread = threading.Thread(target=work, args=(1,))
 thread.start()
 assert is_importing.wait(30)
-if not (child := os.fork()):
-    signal.alarm(30)
+child = os.fork()
+has_forked = True
+if not child:
+    faulthandler.dump_traceback_later(120, exit=True)
     work(2)
     os._exit(0)
 thread.join()
