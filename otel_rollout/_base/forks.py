@@ -32,8 +32,10 @@ class PerProcess(Generic[T]):
         self._values: dict[int, T] = {}
 
     def get(self) -> T:
-        value = self.peek()
-        return self._values.setdefault(_forks_since_start, self._make()) if value is None else value
+        if (value := self.peek()) is not None:
+            return value
+        with delaying_forks():
+            return self._values.setdefault(_forks_since_start, self._make())
 
     def peek(self) -> T | None:
         """The value, if this process has made one."""
@@ -51,9 +53,10 @@ def after_fork(callback: Callable[[], object]) -> None:
 
 @contextmanager
 def delaying_forks() -> Iterator[None]:
-    """Put this around work that imports. A fork on another thread waits for it.
+    """Put this around work that imports or starts a program. A fork on another thread waits for it.
 
     A child that is forked during an import keeps the module half made and locked, so it fails or hangs on using it.
+    One that is forked while `subprocess` starts a program keeps a pipe open, and that call waits until the child ends.
     """
     thread = threading.get_ident()
     # Each wait here is bounded, because the thread that it waits for may need a lock that this one holds.

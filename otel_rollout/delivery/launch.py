@@ -12,6 +12,7 @@ from pathlib import Path
 
 from otel_rollout._base import config
 from otel_rollout._base.config import Settings
+from otel_rollout._base.forks import delaying_forks
 from otel_rollout._base.guard import describe, reraise_interrupt, warn_once
 from otel_rollout.delivery.cursor import load_cursor
 from otel_rollout.delivery.locks import try_lock
@@ -86,6 +87,7 @@ class Launcher:
                         f"{self.settings.dir}: see `otel-rollout status`, and send the rest with `otel-rollout sync`.",
                     )
 
+    @delaying_forks()
     def _spawn(self) -> None:
         env = {
             **self.route.env,

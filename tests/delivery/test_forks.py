@@ -1,4 +1,4 @@
-"""A fork that comes while another thread is in the middle of one of our late imports."""
+"""A fork that comes while another thread is in the middle of one of our late imports, or starts a program."""
 
 import pytest
 
@@ -10,7 +10,7 @@ PROGRAM = """
 import faulthandler, os, sys, threading, time
 import otel_rollout
 
-is_importing, has_forked = threading.Event(), False
+is_importing = threading.Event()
 
 def linger(event, arguments):
     if event == "exec" and arguments[0].co_filename.endswith(sys.argv[1]) and not is_importing.is_set():
@@ -20,9 +20,6 @@ def linger(event, arguments):
 def work(step):
     generate = otel_rollout.rollout_trace_op(lambda prompt_ids: {"token_ids": [30]})
     with otel_rollout.rollout_trace_attr(0, step):
-        # The imports are over by now. This keeps the fork from landing anywhere later.
-        while not has_forked:
-            time.sleep(0.01)
         generate([10, 20])
     assert otel_rollout.flush(120)
 
@@ -30,9 +27,7 @@ sys.addaudithook(linger)
 thread = threading.Thread(target=work, args=(1,))
 thread.start()
 assert is_importing.wait(30)
-child = os.fork()
-has_forked = True
-if not child:
+if not (child := os.fork()):
     faulthandler.dump_traceback_later(120, exit=True)
     work(2)
     os._exit(0)
@@ -47,6 +42,46 @@ def test_a_child_that_is_forked_during_an_import_still_traces(receiver, file_nam
     done = run_python(PROGRAM, file_name, env=env)
     assert len(receiver.traces()) == 2, done.stderr
     assert "Exception ignored" not in done.stderr
+
+
+@pytest.mark.parametrize("work", ["record_a_rollout", "make_a_helper"])
+def test_a_child_that_is_forked_while_we_start_a_program_does_not_hold_us_up(receiver, work):
+    program = """
+    import os, subprocess, sys, threading, time
+    import otel_rollout
+    from otel_rollout.backends import PerProcess
+
+    has_pipe, make_pipe = threading.Event(), os.pipe
+
+    def linger_over_pipe():
+        ends = make_pipe()
+        if sys._getframe(1).f_globals is vars(subprocess):
+            has_pipe.set()
+            time.sleep(0.5)
+        return ends
+
+    def record_a_rollout():
+        with otel_rollout.rollout_trace_attr(0, 1):
+            pass
+
+    def make_a_helper():
+        PerProcess(lambda: subprocess.run(["true"])).get()
+
+    otel_rollout.init()
+    child_waits, parent_lives = os.pipe()
+    os.pipe = linger_over_pipe
+    thread = threading.Thread(target=globals()[sys.argv[1]])
+    thread.start()
+    assert has_pipe.wait(30)
+    if not os.fork():
+        # A data loader's worker lives as long as the training does.
+        os.close(parent_lives)
+        os._exit(len(os.read(child_waits, 1)))
+    thread.join(30)
+    print("held up" if thread.is_alive() else "done")
+    os.close(parent_lives)
+    """
+    assert run_python(program, work, timeout=120).stdout == "done\n"
 
 
 def test_a_fork_and_a_thread_that_holds_the_logging_lock_do_not_wait_for_each_other():
