@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
+from otel_rollout._base.properties import on_first_use
 from otel_rollout.analysis.finding import Example, Mark
 from otel_rollout.index import stats, values
 from otel_rollout.index.filters import RUN_FILTERS
@@ -38,7 +38,7 @@ class History:
     def select(self, **filters: Any) -> Selection:
         return self._whole.narrowed(**filters)
 
-    @cached_property
+    @on_first_use
     def categories(self) -> dict[str, bool]:
         """The fields that have a few values, such as a data source, and whether each belongs to the task.
 

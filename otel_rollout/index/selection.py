@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from sqlite3 import Row
 from typing import Any, TypeVar
 
+from otel_rollout._base.properties import on_first_use
 from otel_rollout.index.filters import FLAGS, STEP_FILTERS, Query
 from otel_rollout.index.query import Journal
 from otel_rollout.index.schema import GROUP_KEY, STEP_KEY, column_list
@@ -34,7 +34,7 @@ class Selection:
             f"peers AS (SELECT *, {where} AS is_chosen FROM rollouts WHERE {steps})"
         )
 
-    @cached_property
+    @on_first_use
     def total(self) -> int:
         return int(self.sql("SELECT count(*) FROM chosen")[0][0])
 
@@ -48,7 +48,7 @@ class Selection:
     def sql(self, statement: str, **parameters: Any) -> list[Row]:
         return self.journal.sql(f"{self._tables} {statement}", self._parameters | parameters)
 
-    @cached_property
+    @on_first_use
     def run_count(self) -> int:
         return len(self.sql("SELECT DISTINCT project_name, experiment_name FROM chosen"))
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from otel_rollout._base.properties import on_first_use
 from otel_rollout.journal import frames, liveness
 from otel_rollout.journal.frames import Damage, Frame, FrameType
 from otel_rollout.journal.records import UnreadableRecordError, WriterRecord, decode
@@ -22,7 +22,7 @@ class JournalFile:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    @cached_property
+    @on_first_use
     def writer(self) -> WriterRecord | None:
         """None where both copies of the writer's record are damaged, or not written yet."""
         for frame in itertools.islice(self.scan(), 2):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import enum
 import time
 from collections.abc import Iterable
-from functools import cached_property
 
 from otel_rollout._base.backoff import Backoff
 from otel_rollout._base.guard import describe, logger
+from otel_rollout._base.properties import on_first_use
 from otel_rollout._base.redaction import scrub_message
 from otel_rollout.backends.base import Receipt
 from otel_rollout.backends.sending import BATCH_ROLLOUTS
@@ -58,7 +58,7 @@ class FileDelivery:
     def _cursor(self) -> Cursor:
         return self._stored.value
 
-    @cached_property
+    @on_first_use
     def _filter(self) -> FileFilter:
         return FileFilter(self.file, self.destination.exporter(), self._state)
 

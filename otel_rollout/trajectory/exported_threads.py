@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from functools import cached_property
 
 from otel_rollout._base import semconv
 from otel_rollout._base.jsontext import from_json
+from otel_rollout._base.properties import on_first_use
 from otel_rollout.trajectory.attributes import is_ours
 from otel_rollout.trajectory.calls import Choice
 from otel_rollout.trajectory.content import Message
@@ -68,7 +68,7 @@ class _ExportedConversations(Conversations):
     def policy_turns(self) -> list[Span]:
         return self.threads[0].turns
 
-    @cached_property
+    @on_first_use
     def threads(self) -> list[Thread]:
         sides = {span_id: (_messages(given), _messages(said)) for span_id, (given, said) in self._written.items()}
         parts = self._parts(sides)

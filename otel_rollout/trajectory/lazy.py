@@ -7,7 +7,6 @@ in their place, and asks only for what one adds to another.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
@@ -158,15 +157,6 @@ def continues(whole: Sequence[Any], first: Sequence[Any], second: Sequence[Any])
         return True
     start = len(first)
     return shared_length(whole, first) == start and list(whole[start : start + len(second)]) == list(second)
-
-
-class on_first_use(cached_property[T]):
-    """A `cached_property` without the lock that it has before Python 3.12, which doubles its cost."""
-
-    if not TYPE_CHECKING:
-
-        def __get__(self, instance, owner=None):
-            return self if instance is None else instance.__dict__.setdefault(self.attrname, self.func(instance))
 
 
 class Deferring:

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from otel_rollout._base import semconv
+from otel_rollout._base.properties import on_first_use
 from otel_rollout.trajectory.calls import ModelCall
 from otel_rollout.trajectory.calls import Text as Text
 from otel_rollout.trajectory.content import Message as Message
 from otel_rollout.trajectory.dialects import read_call
 from otel_rollout.trajectory.dialects.reading import holds_numbers
-from otel_rollout.trajectory.lazy import Deferring, on_first_use, plain
+from otel_rollout.trajectory.lazy import Deferring, plain
 from otel_rollout.trajectory.span_text import TextDecoder, whole_text
 
 # The kinds of thread.

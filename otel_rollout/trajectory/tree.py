@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from otel_rollout._base import semconv
-from otel_rollout.trajectory.lazy import on_first_use
+from otel_rollout._base.properties import on_first_use
 from otel_rollout.trajectory.model import Span
 
 

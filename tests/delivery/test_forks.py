@@ -1,4 +1,4 @@
-"""A fork that comes while another thread is in the middle of one of our late imports, or starts a program."""
+"""A fork that comes while another thread is in the middle of our work: a late import, starting a program, a flush."""
 
 import pytest
 
@@ -106,3 +106,37 @@ def test_a_fork_and_a_thread_that_holds_the_logging_lock_do_not_wait_for_each_ot
     print("forked")
     """
     assert run_python(program, timeout=60).stdout == "forked\n"
+
+
+def test_a_child_that_is_forked_while_another_thread_flushes_can_flush_too(receiver):
+    program = """
+    import faulthandler, os, threading, time
+    import otel_rollout
+    from otel_rollout.journal import files
+
+    is_reading, decode = threading.Event(), files.decode
+
+    def linger_over_record(*arguments):
+        if not is_reading.is_set():
+            is_reading.set()
+            time.sleep(0.5)
+        return decode(*arguments)
+
+    def work(step):
+        with otel_rollout.rollout_trace_attr(0, step):
+            pass
+        assert otel_rollout.flush(60)
+
+    files.decode = linger_over_record
+    thread = threading.Thread(target=work, args=(1,))
+    thread.start()
+    assert is_reading.wait(30)
+    if not (child := os.fork()):
+        faulthandler.dump_traceback_later(60, exit=True)
+        work(2)
+        os._exit(0)
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+    """
+    done = run_python(program, timeout=120)
+    assert len(receiver.traces()) == 2, done.stderr

@@ -6,10 +6,10 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from otel_rollout._base.jsontext import to_json
+from otel_rollout._base.properties import on_first_use
 from otel_rollout.trajectory.templates.tool_calls import Call, CallSyntax, Untyped, take_calls, typed_arguments
 from otel_rollout.trajectory.templates.tool_lists import Tool, ToolList, take_tools
 
@@ -106,12 +106,12 @@ class Template:
     def for_prompt(self, first_prompt: str, delimiters: Mapping[str, Any] | None) -> Template:
         return dataclasses.replace(self, first_prompt=first_prompt, delimiters=delimiters)
 
-    @cached_property
+    @on_first_use
     def header(self) -> re.Pattern[str]:
         """An empty group ends each alternative, so that `lastgroup` tells which one matched."""
         return re.compile("|".join(f"(?:{pattern})(?P<_{n}>)" for n, pattern in enumerate(self.headers)) or "(?!)")
 
-    @cached_property
+    @on_first_use
     def tools(self) -> list[Tool]:
         """The tools that the first prompt lists. They give the types of arguments that are written without quotes."""
         text = self.first_prompt

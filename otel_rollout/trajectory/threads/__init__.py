@@ -7,9 +7,8 @@ A plain token loop skips the middle three (`sequence`).
 
 from __future__ import annotations
 
-from functools import cached_property
-
 from otel_rollout._base import semconv
+from otel_rollout._base.properties import on_first_use
 from otel_rollout.trajectory.content import Message
 from otel_rollout.trajectory.model import POLICY, Source, Span, Thread
 from otel_rollout.trajectory.threads import loops, results
@@ -44,7 +43,7 @@ class Conversations:
                 return [turn.span for turn in turns]
         return self.threads[0].turns
 
-    @cached_property
+    @on_first_use
     def threads(self) -> list[Thread]:
         """The policy's first, and then the others in the order in which they began."""
         turns = find_turns(self._tree, *self._model_spans)

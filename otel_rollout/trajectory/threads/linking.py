@@ -5,9 +5,9 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
+from otel_rollout._base.properties import on_first_use
 from otel_rollout.trajectory.content import Message, content_text
 from otel_rollout.trajectory.decoding import BROKEN
 from otel_rollout.trajectory.lazy import shared_length
@@ -147,7 +147,7 @@ class HistoryLinks:
             if not other.is_failed
         )
 
-    @cached_property
+    @on_first_use
     def _keeps_replies(self) -> bool:
         """Whether any prompt repeats a reply."""
         return any(echo.key in self._by_reply for echo in map(self._last_echo, self._turns) if echo)
