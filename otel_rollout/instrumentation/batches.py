@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from otel_rollout._base import config, semconv
+from otel_rollout._base.forks import PerProcess
 from otel_rollout._base.guard import contain, describe, reraise_interrupt, warn_once
 from otel_rollout.instrumentation.rollouts import OpenRollout
 from otel_rollout.instrumentation.samples import sample_index_of
@@ -20,7 +21,7 @@ from otel_rollout.tracing.session import Session
 from otel_rollout.tracing.tags import coerce_tag
 
 _CAP = "max_rollout_traces_per_step"
-_claiming = threading.Lock()
+_claiming = PerProcess(threading.Lock)
 _REMEMBERED_STEPS = 1024
 
 _logged: weakref.WeakKeyDictionary[Session, Counter[tuple[object, object]]] = weakref.WeakKeyDictionary()
@@ -101,7 +102,7 @@ class _Batch:
     def _claim(self, size: int, group_id: str) -> int:
         """How many of a group's rollouts sampling and the cap let through."""
         session, key = self._session, (self._step, self._validate)
-        with _claiming:
+        with _claiming.get():
             count = size if self._cap is None else max(0, min(size, self._cap - self._logged[key]))
             if count and not session.sampler.admits(*key, group_id):
                 count = 0

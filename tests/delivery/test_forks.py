@@ -108,29 +108,31 @@ def test_a_fork_and_a_thread_that_holds_the_logging_lock_do_not_wait_for_each_ot
     assert run_python(program, timeout=60).stdout == "forked\n"
 
 
-def test_a_child_that_is_forked_while_another_thread_flushes_can_flush_too(receiver):
-    program = """
+@pytest.mark.parametrize("function", ["files.decode", "GroupSampler.admits"])
+def test_a_child_does_not_wait_for_a_lock_that_another_thread_held_at_the_fork(receiver, function):
+    # The first function runs in `flush`, and the second in `log_batch`.
+    program = f"""
     import faulthandler, os, threading, time
     import otel_rollout
     from otel_rollout.journal import files
+    from otel_rollout.tracing.sampling import GroupSampler
 
-    is_reading, decode = threading.Event(), files.decode
+    is_inside, function = threading.Event(), {function}
 
-    def linger_over_record(*arguments):
-        if not is_reading.is_set():
-            is_reading.set()
+    def linger(*arguments):
+        if not is_inside.is_set():
+            is_inside.set()
             time.sleep(0.5)
-        return decode(*arguments)
+        return function(*arguments)
 
     def work(step):
-        with otel_rollout.rollout_trace_attr(0, step):
-            pass
+        otel_rollout.log_batch([dict(input_ids=[[10, 20, 30]], loss_mask=[[0, 0, 1]])], step)
         assert otel_rollout.flush(60)
 
-    files.decode = linger_over_record
+    {function} = linger
     thread = threading.Thread(target=work, args=(1,))
     thread.start()
-    assert is_reading.wait(30)
+    assert is_inside.wait(30)
     if not (child := os.fork()):
         faulthandler.dump_traceback_later(60, exit=True)
         work(2)
