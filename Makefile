@@ -11,8 +11,9 @@ PINS = $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.versi
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check
 UV_VENV = $(UV) venv --quiet --clear --python
 UV_INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(@D)/bin/python
-DOWNLOAD = -c "import sys, huggingface_hub as hub; hub.snapshot_download('$(MODEL)', allow_patterns=sys.argv[1:])" \
-	'*.json' merges.txt
+# The files are fetched by name, since a mirror of the hub may serve them and fail to list them.
+DOWNLOAD = -c "import sys, huggingface_hub as hub; [hub.hf_hub_download('$(MODEL)', name) for name in sys.argv[1:]]" \
+	config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json vocab.json merges.txt
 # An ordinary install compiles the source. Where Python may not write bytecode, each process of a test would do so again.
 COMPILE = -m compileall -q otel_rollout exporters
 PYTEST = -m pytest -n 2 --dist loadfile --no-loadscope-reorder
