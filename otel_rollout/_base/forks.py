@@ -53,10 +53,11 @@ def after_fork(callback: Callable[[], object]) -> None:
 
 @contextmanager
 def delaying_forks() -> Iterator[None]:
-    """Put this around work that imports or starts a program. A fork on another thread waits for it.
+    """Put this around work that imports, starts a program or uses `tempfile`. A fork on another thread waits for it.
 
     A child that is forked during an import keeps the module half made and locked, so it fails or hangs on using it.
     One that is forked while `subprocess` starts a program keeps a pipe open, and that call waits until the child ends.
+    And `tempfile` sets itself up under a lock that a child never gets back.
     """
     thread = threading.get_ident()
     # Each wait here is bounded, because the thread that it waits for may need a lock that this one holds.

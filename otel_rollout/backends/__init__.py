@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from otel_rollout._base import forks as _forks
+
 if TYPE_CHECKING:
     from otel_rollout._base.backoff import Backoff
     from otel_rollout._base.batching import batch_by_bytes
@@ -70,5 +72,6 @@ if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelle
     def __getattr__(name: str) -> object:
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                return getattr(importlib.import_module(f"otel_rollout.{module}"), name)
+                with _forks.delaying_forks():
+                    return getattr(importlib.import_module(f"otel_rollout.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from otel_rollout._base.forks import delaying_forks
 from otel_rollout._base.guard import describe, reraise_interrupt
 from otel_rollout.capture import shapes
 from otel_rollout.trajectory import templates
@@ -105,7 +106,8 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 def _first_rows(name: str, value: Any, wanted: tuple[int, ...], count: int) -> Any:
-    import numpy
+    with delaying_forks():
+        import numpy
 
     shape = _shape(value)
     is_shared = name in _PER_ROW and not shape and (name == "sample_index" or wanted == (1,))

@@ -14,6 +14,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from otel_rollout._base.forks import delaying_forks
+
 JOURNAL_SUFFIX = ".journal"
 # A directory's time can stay the same through several changes, and a network filesystem can report it late.
 _COARSE_SECONDS, _RELIST_SECONDS = 2.0, 30.0
@@ -106,6 +108,7 @@ def clock_lead(directory: Path) -> float:
 
 
 @functools.lru_cache(maxsize=256)
+@delaying_forks()
 def _measure_clock_lead(directory: Path, minute: float) -> float:
     try:
         with tempfile.TemporaryFile(dir=directory) as probe:
@@ -123,6 +126,7 @@ def delivery_directory(run: Path) -> Path:
     return run / "delivery"
 
 
+@delaying_forks()
 def spare_directory(root: Path) -> Path:
     """Where losses are counted when the journal directory itself cannot be written."""
     return Path(tempfile.gettempdir()) / f"otel-rollout-{os.getuid()}-{digest(str(root))}"

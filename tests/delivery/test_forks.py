@@ -108,6 +108,63 @@ def test_a_fork_and_a_thread_that_holds_the_logging_lock_do_not_wait_for_each_ot
     assert run_python(program, timeout=60).stdout == "forked\n"
 
 
+def test_a_child_does_not_wait_for_any_lock_that_another_thread_held_at_the_fork(receiver):
+    # The other threads stop once under each lock, the standard library's too, and the main thread then forks.
+    program = r"""
+    import faulthandler, linecache, os, queue, re, threading
+    import otel_rollout
+
+    stops, places, entering = queue.SimpleQueue(), set(), set()
+    takes_a_lock = re.compile(r" *(with [\w.]+:|[\w.]+acquire\(\))").match
+
+    def stop_inside_locks(frame, event, _):
+        place = (frame.f_code.co_filename, frame.f_lineno)
+        if frame in entering:
+            entering.remove(frame)
+            stops.put(forked := queue.SimpleQueue())
+            try:
+                # A fork may rightly wait for this thread.
+                forked.get(timeout=0.3)
+            except queue.Empty:
+                pass
+        if event == "line" and place not in places and takes_a_lock(linecache.getline(*place)):
+            places.add(place)
+            entering.add(frame)
+        return stop_inside_locks
+
+    def work(step):
+        otel_rollout.log_batch([dict(input_ids=[[10, 20, 30]], loss_mask=[[0, 0, 1]])], step)
+        with otel_rollout.rollout_trace_attr(1, step) as rollout:
+            otel_rollout.rollout_trace_op(lambda prompt_ids: {"token_ids": [30]})([10, 20])
+        otel_rollout.annotate(rollout.id, reward=1.0)
+        assert otel_rollout.flush(120)
+
+    def work_and_say_so():
+        try:
+            work(0)
+        finally:
+            stops.put(None)
+
+    threading.settrace(stop_inside_locks)
+    threading.Thread(target=work_and_say_so).start()
+    children = []
+    while forked := stops.get():
+        if not (child := os.fork()):
+            threading.settrace(None)
+            faulthandler.dump_traceback_later(120, exit=True)
+            work(len(children) + 1)
+            os._exit(0)
+        children.append(child)
+        forked.put(True)
+    assert not any([os.waitpid(child, 0)[1] for child in children])
+    print(len(children), *sorted(places), sep="\n")
+    """
+    done = run_python(program)
+    forks = int(done.stdout.split()[0])
+    assert "tempfile.py" in done.stdout
+    assert len(receiver.traces()) == 2 * (forks + 1), done.stderr
+
+
 @pytest.mark.parametrize("function", ["files.decode", "GroupSampler.admits"])
 def test_a_child_does_not_wait_for_a_lock_that_another_thread_held_at_the_fork(receiver, function):
     # The first function runs in `flush`, and the second in `log_batch`.
