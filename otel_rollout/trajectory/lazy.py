@@ -160,7 +160,7 @@ def continues(whole: Sequence[Any], first: Sequence[Any], second: Sequence[Any])
 
 
 class Deferring:
-    """Lets some fields of a dataclass be worked out on first use. Such a field must have no default on the class."""
+    """Lets the fields that `deferrable` names be worked out on first use."""
 
     def defer(self, **makers: Callable[[Any], Any]) -> None:
         """Each maker takes this object and returns the field of its name."""
@@ -189,10 +189,26 @@ class Deferring:
         """A copy or a pickle has the fields alone, all of them worked out."""
         return {name: getattr(self, name) for name in self.__dataclass_fields__}  # type: ignore[attr-defined]
 
-    if not TYPE_CHECKING:
 
-        def __getattr__(self, name):
-            make = self.__dict__.get("_makers", {}).get(name)
-            if make is None:
-                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            return self.__dict__.setdefault(name, make(self))
+class _DeferredField:
+    """Python asks this only while the object has no value of its own. A `__getattr__` would slow every other field."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Deferring | None, owner: type) -> Any:
+        state = {} if instance is None else instance.__dict__
+        if (make := state.get("_makers", {}).get(self._name)) is None:
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        return state.setdefault(self._name, make(instance))
+
+
+def deferrable(*names: str) -> Callable[[type[T]], type[T]]:
+    """Names the fields of a `Deferring` dataclass that may be deferred. It goes above `@dataclass`."""
+
+    def decorate(cls: type[T]) -> type[T]:
+        for name in names:
+            setattr(cls, name, _DeferredField(name))
+        return cls
+
+    return decorate

@@ -18,7 +18,7 @@ from otel_rollout.trajectory.calls import Text as Text
 from otel_rollout.trajectory.content import Message as Message
 from otel_rollout.trajectory.dialects import read_call
 from otel_rollout.trajectory.dialects.reading import holds_numbers
-from otel_rollout.trajectory.lazy import Deferring, plain
+from otel_rollout.trajectory.lazy import Deferring, deferrable, plain
 from otel_rollout.trajectory.span_text import TextDecoder, whole_text
 
 # The kinds of thread.
@@ -49,6 +49,7 @@ class StoredValues(msgspec.Struct):
     find_decoder: Callable[[], TextDecoder | None] | None
 
 
+@deferrable("inputs", "outputs", "text", "input_messages", "output_messages")
 @dataclass
 class Span(Deferring):
     """One traced call. `inputs`, `outputs` and `text` are whole, and are restored when they are first used."""
@@ -62,9 +63,9 @@ class Span(Deferring):
     outcome: str
     error: str | None = None
     inputs: dict[str, Any] = field(default_factory=dict)
-    outputs: Any = field(default_factory=lambda: None)
+    outputs: Any = None
     attributes: dict[str, Any] = field(default_factory=dict)
-    text: Text | None = field(default_factory=lambda: None)
+    text: Text | None = None
     input_messages: list[Message] = field(default_factory=list)
     """On a model span, what its prompt added to the conversation."""
     output_messages: list[Message] = field(default_factory=list)
@@ -198,6 +199,7 @@ class Rewrite(NamedTuple):
     """Earlier messages in the changed form that the model saw from here on. The thread holds their first form."""
 
 
+@deferrable("sources", "tools")
 @dataclass
 class Thread(Deferring):
     """One conversation of a rollout: the policy's, a judge's, a sub-agent's, or one that ends in an unused reply."""
@@ -232,6 +234,7 @@ class Annotation:
     resource: dict[str, Any] = field(default_factory=dict)
 
 
+@deferrable("turns", "messages", "task_length", "threads")
 @dataclass
 class Trajectory(Deferring):
     """One rollout. Its conversation is worked out when it is first used."""
@@ -249,7 +252,7 @@ class Trajectory(Deferring):
     turns: list[Span]
     """The policy's model calls: not those of a judge or a tool, and not those nested in another."""
     messages: list[Message]
-    task_length: int | None = field(default_factory=lambda: None)
+    task_length: int | None = None
     """How many of the messages were in the first prompt, where that is known. Worked examples count too."""
     annotations: list[Annotation] = field(default_factory=list)
     resource: dict[str, Any] = field(default_factory=dict)
