@@ -116,7 +116,7 @@ class Span(Deferring):
 
     @property
     def lazy_text(self) -> Text | None:
-        """`text`, in which each string may be a `LazyText`."""
+        """`text`, in which the strings and the stretches may be lazy."""
         state = self.__dict__
         text: Text | None = state["text"] if "text" in state else state["_stored"].text
         return text or self._decoded_text

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from otel_rollout.trajectory.calls import ModelCall, Text
 from otel_rollout.trajectory.decoding import BROKEN, CONTEXT_TOKENS, Decoder
 from otel_rollout.trajectory.dialects import read_call
-from otel_rollout.trajectory.lazy import LazyList, LazyText, find_tail, plain, shared_length
+from otel_rollout.trajectory.lazy import Lazy, LazyList, LazyText, find_tail, plain, shared_length
 from otel_rollout.trajectory.tokens import mask_runs
 
 _RECENT_PROMPTS = 4
@@ -43,6 +43,18 @@ class _DecodedOnUse(LazyText):
         return self._pieces
 
 
+class _Stretches(Lazy):
+    """A response split by its mask, which few readers need. None if the model wrote all of it."""
+
+    __slots__ = ("_split",)
+
+    def __init__(self, split: Callable[[], list[tuple[bool, str]] | None]) -> None:
+        self._split = split
+
+    def plain(self) -> list[tuple[bool, str]] | None:
+        return self._split()
+
+
 class _Prompt(NamedTuple):
     """A prompt's text in pieces, so that the next prompt can keep those that it shares."""
 
@@ -69,7 +81,7 @@ class TextDecoder:
         self._remembered = 0
 
     def lazy_text(self, call: ModelCall) -> Text | None:
-        """A `Text` whose strings are `LazyText`s. None for a call without token ids."""
+        """A `Text` whose strings and stretches are lazy. None for a call without token ids."""
         reply = call.choices[0] if call.choices else call.choice
         ids, mask = reply.token_ids, reply.mask
         if call.prompt_ids is None and ids is None:
@@ -77,11 +89,11 @@ class TextDecoder:
         prompt: Any = None if call.prompt_ids is None else _DecodedOnUse(functools.partial(self._prompt_pieces, call))
         if ids is None:
             return Text(prompt, None, None, self.decoder.delimiters)
-        stretches: list[tuple[bool, Any]] = []
-        if mask is not None and len(mask) == len(ids) and (runs := mask_runs(mask)) != [(True, 0, len(ids))]:
-            stretches = [(is_set, _DecodedOnUse(functools.partial(self._stretch, ids, *at))) for is_set, *at in runs]
+        stretches: Any = None
+        if mask is not None and len(mask) == len(ids):
+            stretches = _Stretches(functools.partial(self._stretches, ids, mask))
         response: Any = _DecodedOnUse(functools.partial(self._response, call.prompt_ids or (), ids, stretches))
-        return Text(prompt, response, stretches or None, self.decoder.delimiters)
+        return Text(prompt, response, stretches, self.decoder.delimiters)
 
     def reply(self, ids: Sequence[int]) -> str:
         if (known := self._replies.get(id(ids))) is None:
@@ -166,10 +178,10 @@ class TextDecoder:
         pieces += (changed, *earlier.pieces[first + 1 :])
         return ends[-1]
 
-    def _response(self, prompt: Sequence[int], ids: Sequence[int], stretches: list[tuple[bool, LazyText]]) -> list[str]:
+    def _response(self, prompt: Sequence[int], ids: Sequence[int], stretches: _Stretches | None) -> list[str]:
         if stretches and (pieces := self._gathered(prompt, ids)):
             return pieces
-        texts = [text.plain() for _, text in stretches]
+        texts = [text for _, text in plain(stretches) or ()]
         return texts if texts and not any(text.endswith(BROKEN) for text in texts) else [self.reply(ids)]
 
     def _gathered(self, prompt: Sequence[int], ids: Sequence[int]) -> list[str] | None:
@@ -192,9 +204,14 @@ class TextDecoder:
                 return len(reply)
         return 0
 
-    def _stretch(self, ids: Sequence[int], start: int, end: int) -> list[str]:
+    def _stretches(self, ids: Sequence[int], mask: Sequence[Any]) -> list[tuple[bool, str]] | None:
+        if (runs := mask_runs(mask)) in ([], [(True, 0, len(ids))]):
+            return None
         whole = self._as_list(ids)
-        return [self.added(whole[max(0, start - CONTEXT_TOKENS) : start], whole[start:end])]
+        return [
+            (is_set, self.added(whole[max(0, start - CONTEXT_TOKENS) : start], whole[start:end]))
+            for is_set, start, end in runs
+        ]
 
     def _as_list(self, ids: Sequence[int]) -> Sequence[int]:
         """A reply's ids are read several times, and unpacking them costs as much as decoding them."""
@@ -232,8 +249,7 @@ class TextDecoder:
 def whole_text(text: Text | None) -> Text | None:
     if text is None:
         return None
-    stretches = text.stretches and [(by_model, plain(stretch)) for by_model, stretch in text.stretches]
-    return text._replace(prompt=plain(text.prompt), response=plain(text.response), stretches=stretches)
+    return text._replace(prompt=plain(text.prompt), response=plain(text.response), stretches=plain(text.stretches))
 
 
 def decode_text(inputs: Mapping[str, Any], outputs: object, decoder: TextDecoder) -> Text | None:

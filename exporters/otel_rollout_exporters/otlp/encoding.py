@@ -56,8 +56,10 @@ class _Request:
 
     def take(self) -> Parcel:
         """What has been added, after which the request is empty."""
-        scopes = (piece for pieces in self._by_scope.values() for piece in _framed(_SCOPE_SPANS, pieces))
-        parcel = Parcel(self.keys, b"".join(_framed(_RESOURCE_SPANS, [*self._resource, *scopes])), 0)
+        pieces = self._resource.copy()
+        for spans in self._by_scope.values():
+            pieces += _framed(_SCOPE_SPANS, spans)
+        parcel = Parcel(self.keys, b"".join(_framed(_RESOURCE_SPANS, pieces)), 0)
         self._by_scope, self.keys, self.size = {}, [], 0
         return parcel
 

@@ -102,8 +102,10 @@ class Sender:
         for name, parcels in items:
             for parcel in parcels:
                 with self._lock:
-                    results |= {key: self._answered.pop(key) for key in parcel.keys if key in self._answered}
-                new = {key for key in parcel.keys if key not in results and key not in names}
+                    results |= {
+                        key: self._answered.pop(key) for key in filter(self._answered.__contains__, parcel.keys)
+                    }
+                new = set(parcel.keys).difference(results).difference(names)
                 names.update(dict.fromkeys(parcel.keys, name))
                 if len(new) == len(parcel.keys):
                     yield from packing.fit(parcel, self._budget)
@@ -124,8 +126,8 @@ class Sender:
         if answer.verdict is Verdict.SHUT_OUT:
             self._check_access(deadline)
         for parcel in request:
-            for position, key in enumerate(parcel.keys):
-                results[key] = _Result(answer, 0 if position else parcel.values_cut)
+            results |= dict.fromkeys(parcel.keys, _Result(answer, 0))
+            results |= dict.fromkeys(parcel.keys[:1], _Result(answer, parcel.values_cut))
 
     def _split(self, request: list[Parcel], half: int) -> list[list[Parcel]]:
         """Splits a request that was too large. A span is cut only once it has been refused alone."""
