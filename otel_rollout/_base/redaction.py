@@ -14,7 +14,7 @@ from otel_rollout._base.secret_names import is_secret_key
 from otel_rollout._base.secret_patterns import find_credentials
 from otel_rollout._base.semconv import REDACTED
 
-__all__ = ["is_secret_key", "scrub", "scrub_message", "secret_ranges", "secret_values"]
+__all__ = ["is_secret_key", "own_secrets", "scrub", "scrub_message", "secret_ranges", "secret_values"]
 
 _SHORTEST_SECRET_TEXT = 8
 _SHORTEST_CREDENTIAL = 6
@@ -75,13 +75,13 @@ def _is_distinctive(value: str) -> bool:
     return len(value) >= _SHORTEST_SECRET_TEXT and not _ORDINARY_VALUE.fullmatch(value) and not is_placeholder(value)
 
 
-_own_secrets = _OwnSecrets().current
+own_secrets = _OwnSecrets().current
 
 
 def secret_ranges(text: str, patterns: bool = True) -> list[Range]:
     """The start and end of each secret in the text, in order. Without `patterns`, only this process's own count."""
     found = find_credentials(text) if patterns else []
-    for secret in _own_secrets():
+    for secret in own_secrets():
         end = 0
         while (start := text.find(secret, end)) >= 0:
             end = start + len(secret)

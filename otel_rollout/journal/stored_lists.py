@@ -281,6 +281,12 @@ class StoredNumbers(_PackedList):
         self._boundary, self._rest_of = _Boundary(len(whole) - len(head), len(rest), _START), (whole, head)
         return True
 
+    def key(self) -> bytes | None:
+        try:
+            return self._packed_from(_START)
+        except values.DAMAGE:
+            return None
+
     def flags(self) -> Sequence[Any]:
         # MessagePack writes a number under 128 as that one byte.
         with suppress(*values.DAMAGE):

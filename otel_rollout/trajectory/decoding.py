@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 from otel_rollout._base.guard import reraise_interrupt
-from otel_rollout._base.redaction import scrub
+from otel_rollout._base.redaction import own_secrets, scrub
+from otel_rollout.trajectory.lazy import LazyList
 
 CONTEXT_TOKENS = 8
 """How many tokens before a stretch can change its text."""
@@ -19,6 +20,7 @@ BROKEN = "\ufffd"
 """What a decoder writes for some bytes of a character whose other bytes are in another token."""
 
 _LARGEST_VOCABULARY, _NEGATIVE_IDS = 1 << 21, 1 << 16
+_REMEMBERED_TASKS, _LONGEST_REMEMBERED_TASK = 32, 1 << 14
 
 # Byte-level BPE writes a printable byte as itself, and the other bytes as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -40,9 +42,20 @@ class Decoder:
         """The tokenizer's `control_tokens`, and what the worker learnt of its chat template."""
         self.vocabulary_of: Callable[[Iterable[int]], dict[str, Any]] | None = None
         """Gives a `tokenizer.json` with just the tokens of some ids, from which another machine can decode those."""
+        self._tasks: dict[object, str] = {}
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._scrub(self.decode_raw(ids))
+
+    def decode_task(self, ids: Sequence[int]) -> str:
+        """As `decode`, for a first prompt. The other rollouts of its group have it too, so its text is remembered."""
+        if not (isinstance(ids, LazyList) and len(ids) <= _LONGEST_REMEMBERED_TASK and (packed := ids.key())):
+            return self.decode(ids[:])
+        if (text := self._tasks.get(key := (packed, own_secrets()))) is None:
+            if len(self._tasks) >= _REMEMBERED_TASKS:
+                self._tasks.clear()
+            text = self._tasks[key] = self.decode(ids[:])
+        return text
 
     def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
         """The text that `ids` add to that of the ids before them."""

@@ -89,6 +89,10 @@ class LazyList(Lazy, _Sequence):
         """The items of a mask, as bytes where they are stored so."""
         return self.tail(0)
 
+    def key(self) -> bytes | None:
+        """Bytes that only an equal list has, if they can be had without unpacking it."""
+        return None
+
     def find_tail(self, other: LazyList, start: int) -> int | None:
         """Where this list repeats all of `other[start:]`. None if it does not, or if that is not quick to see."""
         return None

@@ -6,7 +6,9 @@ import functools
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from otel_rollout.trajectory.calls import ModelCall, Text
 from otel_rollout.trajectory.decoding import BROKEN, CONTEXT_TOKENS, Decoder
@@ -55,7 +57,7 @@ class _Stretches(Lazy):
         return self._split()
 
 
-class _Prompt(NamedTuple):
+class _Prompt(msgspec.Struct):
     """A prompt's text in pieces, so that the next prompt can keep those that it shares."""
 
     ids: Sequence[int]
@@ -106,6 +108,9 @@ class TextDecoder:
 
     def _prompt_pieces(self, call: ModelCall) -> list[str]:
         ids, replies = call.prompt_ids or [], [choice.token_ids for choice in call.choices if choice.token_ids]
+        if ids and not self._recent:
+            self._recent.append(_Prompt(ids, [len(ids)], pieces := [self.decoder.decode_task(ids)], replies))
+            return pieces
         if self._recent and (extended := self._after_reply(ids, self._recent[-1])):
             self._recent[-1] = _Prompt(ids, *extended, replies)
             return extended[1]

@@ -15,7 +15,7 @@ from otel_rollout.trajectory.decoding import Decoder, decoder_from_json
 from otel_rollout.trajectory.span_text import TextDecoder, whole_text
 from otel_rollout.trajectory.tokens import mask_runs
 from tests.support.environment import model_directory
-from tests.support.recording import only_rollout
+from tests.support.recording import only_rollout, rollouts
 
 STORED = Path(__file__).parent / "stored"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -136,6 +136,33 @@ def test_each_token_is_decoded_once():
     decode_call(decoder, ids[:10], ids[10:20], None)
     decode_call(decoder, ids[:40], ids[40:], None)
     assert sorted(decoded) == ids
+
+
+def read_tasks(tasks):
+    """Records and indexes a rollout for each task, and returns a function that reads their prompts afresh."""
+    otel_rollout.init(project_name="p", backend="local", token2text=True, tokenizer=MODEL)
+    generate = rollout_trace_op(kind="llm")(lambda prompt_ids: {"token_ids": [30]})
+    for number, task in enumerate(tasks):
+        with rollout_trace_attr(step=1, rollout_n=number):
+            generate(library("real").encode(task).ids)
+    assert len(rollouts()) == len(tasks)
+    return lambda: [each.messages[0]["content"] for each in sorted(rollouts(), key=lambda each: each.tags["rollout_n"])]
+
+
+def test_a_group_has_its_task_decoded_once_and_a_similar_task_keeps_its_own_text(monkeypatch):
+    tasks = [f"{'Count. ' * 40}From {digit}. {'Go on. ' * 40}" for digit in "112121"]
+    read, decoded, decode = read_tasks(tasks), [], Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", lambda self, ids: decoded.append(len(ids)) or decode(self, ids))
+    assert read() == tasks
+    assert sum(length > 100 for length in decoded) == 2
+
+
+def test_a_task_that_was_read_before_loses_a_secret_that_is_set_later(monkeypatch):
+    task = f"{'Count. ' * 40}Then say q7Zk29xTw4."
+    read = read_tasks([task])
+    assert read() == [task]
+    monkeypatch.setenv("SERVICE_API_KEY", "q7Zk29xTw4")
+    assert read() == [task.replace("q7Zk29xTw4", "[REDACTED]")]
 
 
 @pytest.mark.parametrize("mask", [[1, 1, 0, 1], [1.0, 0.5, 0.0, 1.0], [True, True, False, True], [-1, 300, 0, 2]])
