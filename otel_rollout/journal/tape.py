@@ -6,7 +6,9 @@ and the loop's result repeats them all, so most values add few bytes or none.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from otel_rollout.journal.records import TapeChunk
 
@@ -17,6 +19,7 @@ INTEGERS, FLOATS, TEXT, BINARY, ITEMS = range(_TAPE_COUNT)
 _ANCHOR_BYTES = 32
 _GOOD_MATCH_BYTES = 96
 _POOR_MATCHES_ALLOWED = 4
+_REMEMBERED_ENDS = 1024
 _SEARCH_WINDOW_BYTES = 4 << 20
 _KEPT_BYTES = 64 << 20
 _CHUNK_BYTES = 8 << 20
@@ -63,7 +66,7 @@ def longest_match(agrees: Callable[[int, int], bool], limit: int) -> int:
 class Tape:
     """The bytes of one tape from the offset `base` on, of which the first `written` are in the journal."""
 
-    __slots__ = ("base", "data", "newest", "number", "written")
+    __slots__ = ("base", "data", "ends", "newest", "number", "written")
 
     def __init__(self, number: int, base: int = 0) -> None:
         self.number, self.base = number, base
@@ -71,6 +74,8 @@ class Tape:
         self.written = 0
         self.newest = 0
         """The size of what was appended last."""
+        self.ends: list[int] = []
+        """Where each of the recent appends ended."""
 
     def store(self, value: bytes, ranges: Ranges, *, scattered: bool) -> None:
         """Extend `ranges` to cover `value`, adding to the tape what it lacks.
@@ -97,7 +102,8 @@ class Tape:
                 position, start = resumes, follows
             elif (start := data.find(value[position : position + _ANCHOR_BYTES], window)) < 0:
                 break
-            length = self._match_length(value, position, start)
+            length = self._piece_length(value, position, start) if scattered else 0
+            length = length or self._match_length(value, position, start)
             if length >= _GOOD_MATCH_BYTES or resumes >= 0 or start + length == old_end:
                 before_poor_matches = None
             elif before_poor_matches is None:
@@ -121,7 +127,19 @@ class Tape:
     def append(self, new: bytes, ranges: Ranges) -> None:
         start, self.newest = self.base + len(self.data), len(new)
         self.data += new
+        self.ends.append(start + self.newest)
+        if len(self.ends) > _REMEMBERED_ENDS:
+            del self.ends[: _REMEMBERED_ENDS // 2]
         append_range(ranges, start, self.newest)
+
+    def _piece_length(self, value: bytes, position: int, start: int) -> int:
+        """The length of the rest of one append, if the value repeats that and then goes another way, or else 0.
+
+        A loop's result mostly repeats whole replies, and this spares the search for where each one ends.
+        """
+        length = self.ends[bisect_right(self.ends, self.base + start)] - self.base - start
+        view, matches = memoryview(value)[position : position + length + _ANCHOR_BYTES], self.data.startswith
+        return length if length < len(view) and matches(view[:length], start) and not matches(view, start) else 0
 
     def _match_length(self, value: bytes, position: int, start: int) -> int:
         view, matches = memoryview(value)[position:], self.data.startswith
@@ -156,7 +174,7 @@ class Tapes:
         for tape in self.tapes:
             start = tape.written
             while start < len(tape.data):
-                data = bytes(tape.data[start : start + _CHUNK_BYTES])
+                data: Any = tape.data[start : start + _CHUNK_BYTES]
                 chunks.append(TapeChunk(tape.number, tape.base + start, data))
                 start += len(data)
         return chunks
