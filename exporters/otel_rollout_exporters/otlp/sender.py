@@ -102,10 +102,8 @@ class Sender:
         for name, parcels in items:
             for parcel in parcels:
                 with self._lock:
-                    results |= {
-                        key: self._answered.pop(key) for key in filter(self._answered.__contains__, parcel.keys)
-                    }
-                new = set(parcel.keys).difference(results).difference(names)
+                    results |= {key: self._answered.pop(key) for key in parcel.keys if key in self._answered}
+                new = {key for key in parcel.keys if key not in results and key not in names}
                 names.update(dict.fromkeys(parcel.keys, name))
                 if len(new) == len(parcel.keys):
                     yield from packing.fit(parcel, self._budget)
