@@ -114,6 +114,8 @@ def test_a_child_does_not_wait_for_any_lock_that_another_thread_held_at_the_fork
     import faulthandler, linecache, os, queue, re, threading
     import otel_rollout
 
+    # These stops and the tracing make an import take longer than a fork would wait.
+    otel_rollout._forks._LONGEST_WAIT_SECONDS = 120
     stops, places, entering = queue.SimpleQueue(), set(), set()
     takes_a_lock = re.compile(r" *(with [\w.]+:|[\w.]+acquire\(\))").match
 
