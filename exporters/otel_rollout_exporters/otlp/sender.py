@@ -124,8 +124,8 @@ class Sender:
         if answer.verdict is Verdict.SHUT_OUT:
             self._check_access(deadline)
         for parcel in request:
-            results |= dict.fromkeys(parcel.keys, _Result(answer, 0))
-            results |= dict.fromkeys(parcel.keys[:1], _Result(answer, parcel.values_cut))
+            for position, key in enumerate(parcel.keys):
+                results[key] = _Result(answer, 0 if position else parcel.values_cut)
 
     def _split(self, request: list[Parcel], half: int) -> list[list[Parcel]]:
         """Splits a request that was too large. A span is cut only once it has been refused alone."""
