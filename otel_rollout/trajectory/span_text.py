@@ -14,7 +14,7 @@ from otel_rollout.trajectory.calls import ModelCall, Text
 from otel_rollout.trajectory.decoding import BROKEN, CONTEXT_TOKENS, Decoder
 from otel_rollout.trajectory.dialects import read_call
 from otel_rollout.trajectory.lazy import Lazy, LazyList, LazyText, find_tail, plain, shared_length
-from otel_rollout.trajectory.tokens import mask_runs
+from otel_rollout.trajectory.tokens import mask_flags, mask_runs
 
 _RECENT_PROMPTS = 4
 _LONGEST_CHANGE = 256
@@ -46,14 +46,14 @@ class _DecodedOnUse(LazyText):
 
 
 class _Stretches(Lazy):
-    """A response split by its mask, which few readers need. None if the model wrote all of it."""
+    """A response split by its mask, which few readers need."""
 
     __slots__ = ("_split",)
 
-    def __init__(self, split: Callable[[], list[tuple[bool, str]] | None]) -> None:
+    def __init__(self, split: Callable[[], list[tuple[bool, str]]]) -> None:
         self._split = split
 
-    def plain(self) -> list[tuple[bool, str]] | None:
+    def plain(self) -> list[tuple[bool, str]]:
         return self._split()
 
 
@@ -92,7 +92,7 @@ class TextDecoder:
         if ids is None:
             return Text(prompt, None, None, self.decoder.delimiters)
         stretches: Any = None
-        if mask is not None and len(mask) == len(ids):
+        if mask is not None and len(mask) == len(ids) and not all(mask_flags(mask)):
             stretches = _Stretches(functools.partial(self._stretches, ids, mask))
         response: Any = _DecodedOnUse(functools.partial(self._response, call.prompt_ids or (), ids, stretches))
         return Text(prompt, response, stretches, self.decoder.delimiters)
@@ -209,13 +209,11 @@ class TextDecoder:
                 return len(reply)
         return 0
 
-    def _stretches(self, ids: Sequence[int], mask: Sequence[Any]) -> list[tuple[bool, str]] | None:
-        if (runs := mask_runs(mask)) in ([], [(True, 0, len(ids))]):
-            return None
+    def _stretches(self, ids: Sequence[int], mask: Sequence[Any]) -> list[tuple[bool, str]]:
         whole = self._as_list(ids)
         return [
             (is_set, self.added(whole[max(0, start - CONTEXT_TOKENS) : start], whole[start:end]))
-            for is_set, start, end in runs
+            for is_set, start, end in mask_runs(mask)
         ]
 
     def _as_list(self, ids: Sequence[int]) -> Sequence[int]:

@@ -16,9 +16,14 @@ PER_TOKEN_KEYS = frozenset((*PROMPT_KEYS, *RESPONSE_KEYS, *MASK_KEYS, *LOGPROB_K
 _AS_ZERO_OR_ONE = b"\0" + b"\1" * 255
 
 
+def mask_flags(mask: Sequence[Any]) -> Sequence[Any]:
+    """The items of a mask in the form that is quickest to read."""
+    return mask.flags() if isinstance(mask, LazyList) else mask
+
+
 def mask_runs(mask: Sequence[Any]) -> list[tuple[bool, int, int]]:
     """Each stretch of a mask as (is it set, start, end)."""
-    mask = mask.flags() if isinstance(mask, LazyList) else mask
+    mask = mask_flags(mask)
     try:
         flags = bytes(mask).translate(_AS_ZERO_OR_ONE)
     except (TypeError, ValueError):
