@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import quote, unquote
 
 from otel_rollout._base.secret_assignments import Range
@@ -14,13 +14,25 @@ from otel_rollout._base.secret_names import is_secret_key
 from otel_rollout._base.secret_patterns import find_credentials
 from otel_rollout._base.semconv import REDACTED
 
-__all__ = ["is_secret_key", "own_secrets", "scrub", "scrub_message", "secret_ranges", "secret_values"]
+__all__ = [
+    "is_secret_key",
+    "own_secrets",
+    "rest_of_secret",
+    "scrub",
+    "scrub_message",
+    "scrub_seam",
+    "secret_ranges",
+    "secret_values",
+]
 
 _SHORTEST_SECRET_TEXT = 8
 _SHORTEST_CREDENTIAL = 6
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
 # Values such as `postgres`, `not-needed` and `application/json` occur in ordinary text too.
 _ORDINARY_VALUE = re.compile(r"[A-Z]?[a-z]{1,15}(?:[ _/-][a-z]{1,15}){0,2}|[A-Z_]{1,15}|[\d.]{1,11}|<.*>")
+_REST_OF_SECRET = re.compile(r"[\w+/~-]+(?![\w+/~=:-])|[\w+/~-]+=+(?![\w\"'/=])", re.ASCII)
+# On each side of a seam this many characters are searched, and the rest of the word that they end in.
+_NEAR_SEAM, _LONGEST_WORD = 80, 2000
 
 
 def secret_values(env: Mapping[str, str]) -> list[str]:
@@ -101,6 +113,42 @@ def scrub(text: str, patterns: bool = True) -> str:
     """The text with `[REDACTED]` in place of each secret."""
     if len(text) < _SHORTEST_SECRET_TEXT or not (ranges := secret_ranges(text, patterns)):
         return text
+    return _without(text, ranges)
+
+
+def scrub_seam(earlier: Sequence[str], text: str, patterns: bool) -> str:
+    """The text without its part of a secret that began in the texts before it. Each has been scrubbed alone.
+
+    The earlier texts may have been shown already, so they stay as they are.
+    """
+    before = ""
+    for piece in reversed(earlier):
+        if len(before := piece[-_LONGEST_WORD:] + before) > _NEAR_SEAM and " " in before:
+            break
+    before = before[before.rfind(" ", 0, -_NEAR_SEAM) + 1 :]
+    near = text[: end if (end := text.find(" ", _NEAR_SEAM, _LONGEST_WORD)) > 0 else _LONGEST_WORD]
+    is_marked = before.endswith(REDACTED)
+    if not (before and text and (is_marked or secret_ranges(before + near, patterns))):
+        return text
+    seam = len(before)
+    ranges = [(max(0, start - seam), end - seam) for start, end in secret_ranges(before + text, patterns) if end > seam]
+    if is_marked and patterns and (end := rest_of_secret(text, 0)):
+        ranges = [
+            (0, max([end, *(stop for start, stop in ranges if start <= end)])),
+            *(r for r in ranges if r[0] > end),
+        ]
+    cleaned = _without(text, ranges)
+    # One secret gets one mark, but a reply must not become empty.
+    return (is_marked and cleaned != text and cleaned.removeprefix(REDACTED)) or cleaned
+
+
+def rest_of_secret(text: str, position: int) -> int | None:
+    """Where a secret ends that was cut at `position`, after enough of it to be recognised. None if a word follows."""
+    rest = _REST_OF_SECRET.match(text, position)
+    return rest.end() if rest and not (rest[0].isalpha() and rest[0][1:].islower()) else None
+
+
+def _without(text: str, ranges: list[Range]) -> str:
     kept, position = [], 0
     for start, end in ranges:
         kept.append(text[position:start])

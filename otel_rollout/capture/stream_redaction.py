@@ -5,14 +5,13 @@ from __future__ import annotations
 import bisect
 import itertools
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec.msgpack import Ext
 
-from otel_rollout._base.redaction import secret_ranges
+from otel_rollout._base.redaction import rest_of_secret, secret_ranges
 from otel_rollout._base.semconv import REDACTED
 from otel_rollout.journal.records import Captured
 from otel_rollout.journal.values import Code
@@ -23,7 +22,6 @@ _Place = tuple[Any, Any]
 _TEXT_CODES = (Code.TEXT.value, Code.BYTES.value)
 # A stream that repeats all it has said is recognised by this many items that each extend the one before.
 _GROWING_ITEMS = 4
-_REST_OF_SECRET = re.compile(r"[\w+/~-]+(?![\w+/~=:-])|[\w+/~-]+=+(?![\w\"'/=])", re.ASCII)
 
 
 def redact_stream(
@@ -94,9 +92,8 @@ def _cut_joined(series: list[_Place], read: Callable[[_Place], str], patterns: b
     ends = list(itertools.accumulate(map(len, texts)))
     for text, end in zip(texts, ends, strict=True):
         # An item that held enough of a secret has the mark already, and the next one may hold the rest.
-        rest = _REST_OF_SECRET.match(whole, end) if patterns and text.endswith(REDACTED) else None
-        if rest and not (rest[0].isalpha() and rest[0][1:].islower()):
-            ranges.append((end - len(REDACTED), rest.end()))
+        if patterns and text.endswith(REDACTED) and (rest_end := rest_of_secret(whole, end)):
+            ranges.append((end - len(REDACTED), rest_end))
     edited: dict[int, list[str]] = {}
     for start, end in ranges:
         for number in range(bisect.bisect_right(ends, start), bisect.bisect_left(ends, end) + 1):

@@ -66,7 +66,8 @@ class Session:
 
         # Text that a redactor or another output must see cannot wait for a reader to decode it.
         decodes_here = self.builds_rollouts or settings.redactor
-        self._tokenizers = self.journal.tokenizers if self.journal and not decodes_here else TokenizerStore(None)
+        unstored = TokenizerStore(None, redact_patterns=settings.redact_patterns)
+        self._tokenizers = self.journal.tokenizers if self.journal and not decodes_here else unstored
         is_named = settings.token2text is not False and isinstance(settings.tokenizer, str)
         self.tokenizer = load_tokenizer(settings.tokenizer) if is_named else settings.tokenizer
 

@@ -94,7 +94,7 @@ def _download(model: str, file_name: str) -> Path:
 class TokenizerStore:
     """Remembers the tokenizers in use, and stores each of them once."""
 
-    def __init__(self, save: Callable[[str, bytes], bool] | None, *, redact_patterns: bool = True) -> None:
+    def __init__(self, save: Callable[[str, bytes], bool] | None, *, redact_patterns: bool) -> None:
         """Without `save`, or where it returns False, decoding happens in the worker."""
         self._save, self._redact_patterns = save, redact_patterns
         self._known: dict[int, KnownTokenizer] = {}
@@ -140,7 +140,7 @@ class TokenizerStore:
         else:
             decoder = Decoder(functools.partial(_decode, tokenizer))
         # These go into every span that the worker decodes, so the long list of control tokens is left out.
-        decoder.delimiters = delimiters
+        decoder.delimiters, decoder.redact_patterns = delimiters, self._redact_patterns
         return None, decoder
 
 

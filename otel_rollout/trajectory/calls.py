@@ -21,6 +21,8 @@ class Text(NamedTuple):
     """What the worker learnt of the tokenizer's chat template."""
     other_choices: list[str | None] | None = None
     """The replies after the first, where the worker decoded them because its tokenizer cannot be stored."""
+    dropped_spaces: list[str] | None = None
+    """From such a worker too: for each reply, the space before it that is lost when it is decoded alone."""
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from otel_rollout._base.guard import reraise_interrupt
-from otel_rollout._base.redaction import own_secrets, scrub
+from otel_rollout._base.redaction import own_secrets, scrub, scrub_seam
 from otel_rollout.trajectory.lazy import LazyList
 
 CONTEXT_TOKENS = 8
@@ -65,6 +65,18 @@ class Decoder:
             if BROKEN not in known and (joined := self.decode_raw([*before[-length:], *ids])).startswith(known):
                 return self._scrub(joined[len(known) :])
         return self._scrub(self.decode_raw(ids))
+
+    def dropped_space(self, before: Sequence[int] | None, ids: Sequence[int] | None) -> str:
+        """The space between two stretches that the second lacks when it is decoded alone, as in SentencePiece."""
+        if not (self.needs_context and before and ids):
+            return ""
+        first = ids[:1]
+        space = self.decode_after(before[-CONTEXT_TOKENS:], first).removesuffix(self.decode_raw(first))
+        return space if space.isspace() else ""
+
+    def following(self, earlier: Sequence[str], text: str) -> str:
+        """A decoded text as it reads after others, which is without the rest of any secret that those began."""
+        return text if self.redact_patterns is None else scrub_seam(earlier, text, self.redact_patterns)
 
     def decode_raw(self, ids: Sequence[int]) -> str:
         """The text with any secrets still in it."""

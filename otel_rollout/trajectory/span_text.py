@@ -31,15 +31,15 @@ class _DecodedOnUse(LazyText):
         self._pieces: list[str] | None = None
 
     def plain(self) -> str:
-        return "".join(self._read())
+        return "".join(self.pieces())
 
     def after(self, earlier: object) -> tuple[int, str] | None:
         if not isinstance(earlier, _DecodedOnUse):
             return None
-        before, pieces = earlier._read(), self._read()
+        before, pieces = earlier.pieces(), self.pieces()
         return (sum(map(len, before)), "".join(pieces[len(before) :])) if pieces[: len(before)] == before else None
 
-    def _read(self) -> list[str]:
+    def pieces(self) -> list[str]:
         if self._pieces is None:
             self._pieces = self._decode()
         return self._pieces
@@ -77,8 +77,7 @@ class TextDecoder:
         self.decoder = decoder
         self._recent: deque[_Prompt] = deque(maxlen=_RECENT_PROMPTS)
         self._texts: dict[tuple[object, ...], tuple[Sequence[int], str]] = {}
-        self._unpacked: dict[int, tuple[Sequence[int], Sequence[int]]] = {}
-        self._replies: dict[int, tuple[Sequence[int], str]] = {}
+        self._replies: dict[tuple[int, bool], tuple[Sequence[int], str]] = {}
         self._tail: tuple[object, int, Sequence[int]] = (None, 0, ())
         self._remembered = 0
 
@@ -93,14 +92,16 @@ class TextDecoder:
             return Text(prompt, None, None, self.decoder.delimiters)
         stretches: Any = None
         if mask is not None and len(mask) == len(ids) and not all(mask_flags(mask)):
-            stretches = _Stretches(functools.partial(self._stretches, ids, mask))
-        response: Any = _DecodedOnUse(functools.partial(self._response, call.prompt_ids or (), ids, stretches))
+            stretches = _Stretches(functools.partial(self._stretches, prompt, call.prompt_ids, ids, mask))
+        response: Any = _DecodedOnUse(functools.partial(self._response, prompt, call.prompt_ids, ids, stretches))
         return Text(prompt, response, stretches, self.decoder.delimiters)
 
-    def reply(self, ids: Sequence[int]) -> str:
-        if (known := self._replies.get(id(ids))) is None:
-            text = self.added((), self._as_list(ids))
-            known = self._replies[id(ids)] = (ids, text)
+    def reply(self, ids: Sequence[int], prompt: Sequence[str] = ()) -> str:
+        """`prompt` is the text that the reply goes on from, in pieces."""
+        if (known := self._replies.get(key := (id(ids), bool(prompt)))) is None:
+            # Stored ids are not remembered, since few readers ask for them again and they take far more room than text.
+            text = self.decoder.decode(ids.tail(0)) if isinstance(ids, LazyList) else self.added((), ids)
+            known = self._replies[key] = (ids, self.decoder.following(prompt, text))
         return known[1]
 
     def prompt(self, call: ModelCall) -> str:
@@ -139,7 +140,7 @@ class TextDecoder:
                 text = self.added(rest[max(0, place - CONTEXT_TOKENS) : place], rest[place : end - offset])
                 if end == count or not text.endswith(BROKEN):
                     ends.append(start := end)
-                    pieces.append(text)
+                    pieces.append(self.decoder.following(pieces, text))
         if shared > half:
             self._recent = deque([recent for recent in self._recent if recent is not earlier], _RECENT_PROMPTS)
         self._recent.append(_Prompt(ids, ends, pieces, replies))
@@ -154,11 +155,12 @@ class TextDecoder:
             isinstance(last.ids, LazyList) and isinstance(reply, LazyList) and ids.surely_continues(last.ids, reply)
         ):
             return None
-        said, start = self.reply(reply), last.ends[-1] + len(reply)
+        said, start = self.reply(reply, last.pieces), last.ends[-1] + len(reply)
         if start >= len(ids) or said.endswith(BROKEN) or last.pieces[-1].endswith(BROKEN):
             return None
-        # These ids are not remembered, since few readers ask for them again and they take far more room than text.
-        return [*last.ends, start, len(ids)], [*last.pieces, said, self.decoder.decode(ids.tail(start))]
+        pieces = [*last.pieces, said]
+        pieces.append(self.decoder.following(pieces, self.decoder.decode(ids.tail(start))))
+        return [*last.ends, start, len(ids)], pieces
 
     def _reuse_after_change(
         self, ids: Sequence[int], earlier: _Prompt, shared: int, ends: list[int], pieces: list[str]
@@ -180,14 +182,27 @@ class TextDecoder:
         if changed.endswith(BROKEN):
             return shared
         ends += [end + len(head) - earlier.ends[first] for end in earlier.ends[first:]]
-        pieces += (changed, *earlier.pieces[first + 1 :])
+        pieces += (self.decoder.following(pieces, changed), *earlier.pieces[first + 1 :])
         return ends[-1]
 
-    def _response(self, prompt: Sequence[int], ids: Sequence[int], stretches: _Stretches | None) -> list[str]:
-        if stretches and (pieces := self._gathered(prompt, ids)):
-            return pieces
-        texts = [text for _, text in plain(stretches) or ()]
-        return texts if texts and not any(text.endswith(BROKEN) for text in texts) else [self.reply(ids)]
+    def _response(
+        self,
+        prompt: _DecodedOnUse | None,
+        prompt_ids: Sequence[int] | None,
+        ids: Sequence[int],
+        stretches: _Stretches | None,
+    ) -> list[str]:
+        if stretches:
+            if pieces := self._gathered(prompt_ids or (), ids):
+                return pieces
+            texts = [text for _, text in stretches.plain()]
+            if not any(text.endswith(BROKEN) for text in texts):
+                return texts
+        return [self.reply(ids, self._before(prompt, prompt_ids, ids))]
+
+    def _before(self, prompt: _DecodedOnUse | None, prompt_ids: Sequence[int] | None, ids: Sequence[int]) -> list[str]:
+        pieces = prompt.pieces() if prompt else []
+        return [*pieces, space] if (space := self.decoder.dropped_space(prompt_ids, ids)) else pieces
 
     def _gathered(self, prompt: Sequence[int], ids: Sequence[int]) -> list[str] | None:
         """A loop's response from the pieces of its last call's prompt, if it begins with those."""
@@ -197,31 +212,31 @@ class TextDecoder:
             if len(prompt) in recent.ends and ids.begins_with_rest(recent.ids, prompt):
                 rest = self.tail(ids, len(recent.ids) - len(prompt))
                 echo = self._echo(recent, rest, 0)
-                known = recent.pieces[recent.ends.index(len(prompt)) + 1 :]
-                pieces = [*known, self.added((), rest[:echo]), self.added((), rest[echo:])]
+                texts = self._each_following(recent.pieces, [self.added((), rest[:echo]), self.added((), rest[echo:])])
+                pieces = recent.pieces[recent.ends.index(len(prompt)) + 1 :] + texts
                 return None if any(piece.endswith(BROKEN) for piece in pieces[:-1]) else pieces
         return None
 
     def _echo(self, prompt: _Prompt, ids: Sequence[int], start: int) -> int:
         """The length of the prompt's reply, if the ids hold it at `start`."""
-        for reply in map(self._as_list, prompt.replies):
-            if ids[start : start + len(reply)] == reply:
+        for reply in prompt.replies:
+            if ids[start : start + len(reply)] == reply[:]:
                 return len(reply)
         return 0
 
-    def _stretches(self, ids: Sequence[int], mask: Sequence[Any]) -> list[tuple[bool, str]]:
-        whole = self._as_list(ids)
-        return [
-            (is_set, self.added(whole[max(0, start - CONTEXT_TOKENS) : start], whole[start:end]))
-            for is_set, start, end in mask_runs(mask)
-        ]
+    def _stretches(
+        self, prompt: _DecodedOnUse | None, prompt_ids: Sequence[int] | None, ids: Sequence[int], mask: Sequence[Any]
+    ) -> list[tuple[bool, str]]:
+        whole, runs = ids[:], mask_runs(mask)
+        texts = [self.added(whole[max(0, start - CONTEXT_TOKENS) : start], whole[start:end]) for _, start, end in runs]
+        texts = self._each_following(self._before(prompt, prompt_ids, whole), texts)
+        return [(is_set, text) for (is_set, _, _), text in zip(runs, texts, strict=True)]
 
-    def _as_list(self, ids: Sequence[int]) -> Sequence[int]:
-        """A reply's ids are read several times, and unpacking them costs as much as decoding them."""
-        if id(ids) not in self._unpacked:
-            self._make_room(len(ids))
-            self._unpacked[id(ids)] = (ids, ids[:])
-        return self._unpacked[id(ids)][1]
+    def _each_following(self, earlier: list[str], texts: list[str]) -> list[str]:
+        pieces = earlier.copy()
+        for text in texts:
+            pieces.append(self.decoder.following(pieces, text))
+        return pieces[len(earlier) :]
 
     def tail(self, ids: Sequence[int], start: int) -> Sequence[int]:
         """The ids from `start` on. Both the threads and the text ask for the end of a loop's response."""
@@ -245,7 +260,7 @@ class TextDecoder:
 
     def _make_room(self, count: int) -> None:
         if self._remembered > _REMEMBERED_TOKENS:
-            self._texts, self._unpacked, self._replies, self._remembered = {}, {}, {}, 0
+            self._texts, self._replies, self._remembered = {}, {}, 0
         self._remembered += count
 
 
@@ -258,9 +273,15 @@ def whole_text(text: Text | None) -> Text | None:
 def decode_text(inputs: Mapping[str, Any], outputs: object, decoder: TextDecoder) -> Text | None:
     """For a tokenizer that cannot be stored, with which the worker has to decode."""
     call = read_call(inputs, outputs)
-    others = [None if choice.token_ids is None else decoder.reply(choice.token_ids) for choice in call.choices[1:]]
-    text = whole_text(decoder.lazy_text(call))
-    return text and text._replace(other_choices=others or None)
+    if (text := whole_text(decoder.lazy_text(call))) is None:
+        return None
+    replies = [choice.token_ids for choice in call.choices]
+    spaces = [decoder.decoder.dropped_space(call.prompt_ids, ids) for ids in replies]
+    others = [
+        None if ids is None else decoder.reply(ids, [text.prompt or "", space])
+        for ids, space in zip(replies[1:], spaces[1:], strict=True)
+    ]
+    return text._replace(other_choices=others or None, dropped_spaces=spaces if any(spaces) else None)
 
 
 def has_token_ids(inputs: Mapping[str, Any], outputs: object) -> bool:

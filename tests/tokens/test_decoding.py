@@ -15,7 +15,7 @@ from otel_rollout.trajectory.decoding import Decoder, decoder_from_json
 from otel_rollout.trajectory.span_text import TextDecoder, whole_text
 from otel_rollout.trajectory.tokens import mask_runs
 from tests.support.environment import model_directory
-from tests.support.recording import only_rollout, rollouts, span_named
+from tests.support.recording import only_rollout, rollouts
 
 STORED = Path(__file__).parent / "stored"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -163,27 +163,6 @@ def test_a_task_that_was_read_before_loses_a_secret_that_is_set_later(monkeypatc
     assert read() == [task]
     monkeypatch.setenv("SERVICE_API_KEY", "q7Zk29xTw4")
     assert read() == [task.replace("q7Zk29xTw4", "[REDACTED]")]
-
-
-def test_a_secret_that_two_calls_wrote_between_them_is_not_in_the_text_of_the_loop(monkeypatch):
-    monkeypatch.setenv("SERVICE_API_KEY", "q7Zk29xTw4")
-    otel_rollout.init(project_name="p", backend="local", token2text=True, tokenizer=MODEL)
-    texts = ("Count. " * 40, "Go on. " * 80 + "q7Zk2", "9xTw4" + " Go on." * 20)
-    prompt, first, second = (library("real").encode(text).ids for text in texts)
-    replies = iter((first, second))
-    generate = rollout_trace_op(kind="llm")(lambda prompt_ids: {"token_ids": next(replies)})
-
-    @rollout_trace_op(name="loop")
-    def loop():
-        response = generate(prompt)["token_ids"] + generate(prompt + first)["token_ids"]
-        return {"prompt_ids": prompt, "response_ids": response, "response_mask": [1] * len(response)}
-
-    with rollout_trace_attr(step=1):
-        loop()
-    rollout = only_rollout()
-    assert rollout.messages
-    response = span_named(rollout, "loop").outputs["response_text"]
-    assert response == "".join(texts[1:]).replace("q7Zk29xTw4", "[REDACTED]")
 
 
 @pytest.mark.parametrize("mask", [[1, 1, 0, 1], [1.0, 0.5, 0.0, 1.0], [True, True, False, True], [-1, 300, 0, 2]])

@@ -13,7 +13,7 @@ from otel_rollout.trajectory.decoding import BROKEN
 from otel_rollout.trajectory.lazy import LazyText, continues, plain, shared_length
 from otel_rollout.trajectory.messages import joined_replies
 from otel_rollout.trajectory.threads.likeness import names_a_reference
-from otel_rollout.trajectory.threads.text_prompts import is_cut_off
+from otel_rollout.trajectory.threads.text_prompts import dropped_space, is_cut_off
 from otel_rollout.trajectory.threads.turn import Turn
 
 
@@ -51,6 +51,7 @@ def read_sequence(turns: list[Turn]) -> list[list[Message]] | None:
         said, prompt = plain(text.response), text.prompt
         if not (added and said.strip()) or prefill.endswith(BROKEN):
             return None
+        said = dropped_space(turn.span, 0) + said if prefill else said
         additions.append(added)
         replies.append(template.reply(prefill + said))
     for turn, reply in zip(turns, replies, strict=True):

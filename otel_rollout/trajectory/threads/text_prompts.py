@@ -66,7 +66,17 @@ def sampled_text(span: Span, index: int) -> str | None:
         return str(plain(text.response))
     if text and text.other_choices and 0 < index <= len(text.other_choices):
         return text.other_choices[index - 1] or choice.text
-    return span.decoder.reply(choice.token_ids) if span.decoder and choice.token_ids is not None else choice.text
+    if span.decoder and choice.token_ids is not None:
+        return span.decoder.reply(choice.token_ids, [plain(text and text.prompt) or "", dropped_space(span, index)])
+    return choice.text
+
+
+def dropped_space(span: Span, index: int) -> str:
+    """The space that `sampled_text` lacks at its start, which matters where it goes on from a prefill."""
+    if (text := span.lazy_text) and text.dropped_spaces:
+        return "".join(text.dropped_spaces[index : index + 1])
+    call = span.call
+    return span.decoder.decoder.dropped_space(call.prompt_ids, call.choices[index].token_ids) if span.decoder else ""
 
 
 def _as_characters(ids: Sequence[int]) -> str:
@@ -95,6 +105,8 @@ class TextPrompts:
         prompt = self._prompt(text, turn, decoded and decoded.delimiters)
         turn.messages, turn.keys = self._numbers.with_system(call.system, prompt.read)
         turn.prefill, turn.template, turn.is_rewritten = prompt.prefill, prompt.template, prompt.is_rewritten
+        if prompt.prefill:
+            replies = [reply and dropped_space(span, index) + reply for index, reply in enumerate(replies)]
         for choice, reply in zip(call.choices, replies, strict=True):
             said = _joined(span, choice, prompt.prefill, reply) if reply else None
             turn.replies.append(message := choice.message or (prompt.template.reply(said) if said else None))
