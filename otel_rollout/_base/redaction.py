@@ -19,8 +19,8 @@ __all__ = [
     "own_secrets",
     "rest_of_secret",
     "scrub",
+    "scrub_after",
     "scrub_message",
-    "scrub_seam",
     "secret_ranges",
     "secret_values",
 ]
@@ -98,8 +98,10 @@ def secret_ranges(text: str, patterns: bool = True) -> list[Range]:
         while (start := text.find(secret, end)) >= 0:
             end = start + len(secret)
             found.append((start, end))
-    if len(found) < 2:
-        return found
+    return found if len(found) < 2 else _merged(found)
+
+
+def _merged(found: list[Range]) -> list[Range]:
     merged: list[Range] = []
     for start, end in sorted(found):
         if merged and start < merged[-1][1]:
@@ -116,30 +118,27 @@ def scrub(text: str, patterns: bool = True) -> str:
     return _without(text, ranges)
 
 
-def scrub_seam(earlier: Sequence[str], text: str, patterns: bool) -> str:
-    """The text without its part of a secret that began in the texts before it. Each has been scrubbed alone.
+def scrub_after(earlier: Sequence[str], text: str, patterns: bool) -> str:
+    """As `scrub`, for a text that goes on from scrubbed ones. It also loses the rest of a secret that those began.
 
     The earlier texts may have been shown already, so they stay as they are.
     """
     before = ""
     for piece in reversed(earlier):
-        if len(before := piece[-_LONGEST_WORD:] + before) > _NEAR_SEAM and " " in before:
+        before = piece[-_LONGEST_WORD:] + before
+        if (start := before.rfind(" ", 0, -_NEAR_SEAM) + 1) or len(before) >= _LONGEST_WORD:
+            before = before[start:]
             break
-    before = before[before.rfind(" ", 0, -_NEAR_SEAM) + 1 :]
     near = text[: end if (end := text.find(" ", _NEAR_SEAM, _LONGEST_WORD)) > 0 else _LONGEST_WORD]
     is_marked = before.endswith(REDACTED)
-    if not (before and text and (is_marked or secret_ranges(before + near, patterns))):
+    # One search shows that both the seam and the text by itself are clean, as nearly all are.
+    if not (is_marked or secret_ranges(f"{before}{near}\n{text}", patterns)):
         return text
-    seam = len(before)
+    text, seam = scrub(text, patterns), len(before)
     ranges = [(max(0, start - seam), end - seam) for start, end in secret_ranges(before + text, patterns) if end > seam]
     if is_marked and patterns and (end := rest_of_secret(text, 0)):
-        ranges = [
-            (0, max([end, *(stop for start, stop in ranges if start <= end)])),
-            *(r for r in ranges if r[0] > end),
-        ]
-    cleaned = _without(text, ranges)
-    # One secret gets one mark, but a reply must not become empty.
-    return (is_marked and cleaned != text and cleaned.removeprefix(REDACTED)) or cleaned
+        ranges = _merged([(0, end), *ranges])
+    return _without(text, ranges)
 
 
 def rest_of_secret(text: str, position: int) -> int | None:

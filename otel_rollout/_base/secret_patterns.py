@@ -56,7 +56,7 @@ class _Shape:
 
 # Between a key's lines may stand the quotes of joined strings, a file viewer's line numbers, or a diff's minus signs.
 _GAP = r"""(?:[\s"',]|\\{1,8}[nrt"]|(?<= )\+(?=[\s\\])|\d{1,7}(?:[\t:|→]|\\{1,8}t)|-(?=[\w+/]|-{5}END))"""
-_KEY_LINE = r"(?:(?:[A-Za-z0-9+=]|\\?/){16,}|\[REDACTED\][A-Za-z0-9+/=]*|(?:Proc-Type|DEK-Info): [\w,-]+)"
+_KEY_LINE = r"(?:(?:[A-Za-z0-9+=]|\\?/){16,}|(?:\[REDACTED\])+[A-Za-z0-9+/=]*|(?:Proc-Type|DEK-Info): [\w,-]+)"
 _PRIVATE_KEY = _Shape(
     rf"PRIVATE KEY(?: BLOCK)?-----{_GAP}{{0,80}}({_KEY_LINE}(?:{_GAP}{{1,80}}{_KEY_LINE})*"
     rf"(?:(?:{_GAP}{{1,80}}(?!{_GAP})[A-Za-z0-9+/=]{{1,15}}){{1,2}}(?={_GAP}{{0,80}}-----END))?)",

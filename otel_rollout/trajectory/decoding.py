@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from otel_rollout._base.guard import reraise_interrupt
-from otel_rollout._base.redaction import own_secrets, scrub, scrub_seam
+from otel_rollout._base.redaction import own_secrets, scrub, scrub_after
 from otel_rollout.trajectory.lazy import LazyList
 
 CONTEXT_TOKENS = 8
@@ -45,7 +45,8 @@ class Decoder:
         self._tasks: dict[object, str] = {}
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._scrub(self.decode_raw(ids))
+        text = self.decode_raw(ids)
+        return text if self.redact_patterns is None else scrub(text, self.redact_patterns)
 
     def decode_task(self, ids: Sequence[int]) -> str:
         """As `decode`, for a first prompt. The other rollouts of its group have it too, so its text is remembered."""
@@ -57,26 +58,26 @@ class Decoder:
             text = self._tasks[key] = self.decode(ids[:])
         return text
 
-    def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
-        """The text that `ids` add to that of the ids before them."""
+    def decode_raw_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
+        """The text that `ids` add to that of the ids before them, with any secrets still in it."""
         for length in range(min(len(before), CONTEXT_TOKENS), 0, -1) if self.needs_context else ():
             # A context that begins within a character would spoil the bytes that follow it.
             known = self.decode_raw(before[-length:])
             if BROKEN not in known and (joined := self.decode_raw([*before[-length:], *ids])).startswith(known):
-                return self._scrub(joined[len(known) :])
-        return self._scrub(self.decode_raw(ids))
+                return joined[len(known) :]
+        return self.decode_raw(ids)
 
     def dropped_space(self, before: Sequence[int] | None, ids: Sequence[int] | None) -> str:
         """The space between two stretches that the second lacks when it is decoded alone, as in SentencePiece."""
         if not (self.needs_context and before and ids):
             return ""
         first = ids[:1]
-        space = self.decode_after(before[-CONTEXT_TOKENS:], first).removesuffix(self.decode_raw(first))
+        space = self.decode_raw_after(before[-CONTEXT_TOKENS:], first).removesuffix(self.decode_raw(first))
         return space if space.isspace() else ""
 
-    def following(self, earlier: Sequence[str], text: str) -> str:
-        """A decoded text as it reads after others, which is without the rest of any secret that those began."""
-        return text if self.redact_patterns is None else scrub_seam(earlier, text, self.redact_patterns)
+    def clean(self, earlier: Sequence[str], raw: str) -> str:
+        """A raw text without its secrets, and without the rest of one that began in the earlier texts."""
+        return raw if self.redact_patterns is None else scrub_after(earlier, raw, self.redact_patterns)
 
     def decode_raw(self, ids: Sequence[int]) -> str:
         """The text with any secrets still in it."""
@@ -90,9 +91,6 @@ class Decoder:
             text = None if bad else self._try(stretch)
             pieces.append("".join(f"<id {token}>" for token in stretch) if text is None else text)
         return "".join(pieces)
-
-    def _scrub(self, text: str) -> str:
-        return text if self.redact_patterns is None else scrub(text, self.redact_patterns)
 
     def _try(self, ids: Sequence[int]) -> str | None:
         try:

@@ -100,8 +100,8 @@ class TextDecoder:
         """`prompt` is the text that the reply goes on from, in pieces."""
         if (known := self._replies.get(key := (id(ids), bool(prompt)))) is None:
             # Stored ids are not remembered, since few readers ask for them again and they take far more room than text.
-            text = self.decoder.decode(ids.tail(0)) if isinstance(ids, LazyList) else self.added((), ids)
-            known = self._replies[key] = (ids, self.decoder.following(prompt, text))
+            raw = self.decoder.decode_raw(ids.tail(0)) if isinstance(ids, LazyList) else self._raw_text((), ids)
+            known = self._replies[key] = (ids, self.decoder.clean(prompt, raw))
         return known[1]
 
     def prompt(self, call: ModelCall) -> str:
@@ -133,14 +133,14 @@ class TextDecoder:
         offset = max(0, start - context)
         rest, known = ids[offset:], shared - offset
         # A piece ends where this prompt leaves the earlier one, or after the reply, whose text is known.
-        echo = self._echo(earlier, rest, known)
+        echo = len(self._echo(earlier, rest, known))
         for end in (shared + (echo if shared == start else 0), count):
             if end > start:
                 place = start - offset
-                text = self.added(rest[max(0, place - CONTEXT_TOKENS) : place], rest[place : end - offset])
+                text = self.added(pieces, rest[max(0, place - CONTEXT_TOKENS) : place], rest[place : end - offset])
                 if end == count or not text.endswith(BROKEN):
                     ends.append(start := end)
-                    pieces.append(self.decoder.following(pieces, text))
+                    pieces.append(text)
         if shared > half:
             self._recent = deque([recent for recent in self._recent if recent is not earlier], _RECENT_PROMPTS)
         self._recent.append(_Prompt(ids, ends, pieces, replies))
@@ -159,7 +159,7 @@ class TextDecoder:
         if start >= len(ids) or said.endswith(BROKEN) or last.pieces[-1].endswith(BROKEN):
             return None
         pieces = [*last.pieces, said]
-        pieces.append(self.decoder.following(pieces, self.decoder.decode(ids.tail(start))))
+        pieces.append(self.decoder.clean(pieces, self.decoder.decode_raw(ids.tail(start))))
         return [*last.ends, start, len(ids)], pieces
 
     def _reuse_after_change(
@@ -178,11 +178,11 @@ class TextDecoder:
         if at is None or at < start:
             return shared
         head = ids[: at + CONTEXT_TOKENS]
-        changed = self.added(head[max(0, start - CONTEXT_TOKENS) : start], head[start:])
+        changed = self.added(pieces, head[max(0, start - CONTEXT_TOKENS) : start], head[start:])
         if changed.endswith(BROKEN):
             return shared
         ends += [end + len(head) - earlier.ends[first] for end in earlier.ends[first:]]
-        pieces += (self.decoder.following(pieces, changed), *earlier.pieces[first + 1 :])
+        pieces += (changed, *earlier.pieces[first + 1 :])
         return ends[-1]
 
     def _response(
@@ -212,31 +212,25 @@ class TextDecoder:
             if len(prompt) in recent.ends and ids.begins_with_rest(recent.ids, prompt):
                 rest = self.tail(ids, len(recent.ids) - len(prompt))
                 echo = self._echo(recent, rest, 0)
-                texts = self._each_following(recent.pieces, [self.added((), rest[:echo]), self.added((), rest[echo:])])
-                pieces = recent.pieces[recent.ends.index(len(prompt)) + 1 :] + texts
+                pieces = [*recent.pieces, self.reply(echo, recent.pieces) if echo else ""]
+                pieces.append(self.added(pieces, (), rest[len(echo) :]))
+                del pieces[: recent.ends.index(len(prompt)) + 1]
                 return None if any(piece.endswith(BROKEN) for piece in pieces[:-1]) else pieces
         return None
 
-    def _echo(self, prompt: _Prompt, ids: Sequence[int], start: int) -> int:
-        """The length of the prompt's reply, if the ids hold it at `start`."""
-        for reply in prompt.replies:
-            if ids[start : start + len(reply)] == reply[:]:
-                return len(reply)
-        return 0
+    def _echo(self, prompt: _Prompt, ids: Sequence[int], start: int) -> Sequence[int]:
+        """The prompt's reply, if the ids hold it at `start`, and else no ids."""
+        return next((reply for reply in prompt.replies if ids[start : start + len(reply)] == reply[:]), ())
 
     def _stretches(
         self, prompt: _DecodedOnUse | None, prompt_ids: Sequence[int] | None, ids: Sequence[int], mask: Sequence[Any]
     ) -> list[tuple[bool, str]]:
-        whole, runs = ids[:], mask_runs(mask)
-        texts = [self.added(whole[max(0, start - CONTEXT_TOKENS) : start], whole[start:end]) for _, start, end in runs]
-        texts = self._each_following(self._before(prompt, prompt_ids, whole), texts)
-        return [(is_set, text) for (is_set, _, _), text in zip(runs, texts, strict=True)]
-
-    def _each_following(self, earlier: list[str], texts: list[str]) -> list[str]:
-        pieces = earlier.copy()
-        for text in texts:
-            pieces.append(self.decoder.following(pieces, text))
-        return pieces[len(earlier) :]
+        whole, stretches = ids[:], []
+        pieces = self._before(prompt, prompt_ids, whole).copy()
+        for is_set, start, end in mask_runs(mask):
+            pieces.append(self.added(pieces, whole[max(0, start - CONTEXT_TOKENS) : start], whole[start:end]))
+            stretches.append((is_set, pieces[-1]))
+        return stretches
 
     def tail(self, ids: Sequence[int], start: int) -> Sequence[int]:
         """The ids from `start` on. Both the threads and the text ask for the end of a loop's response."""
@@ -244,18 +238,21 @@ class TextDecoder:
             self._tail = (ids, start, ids[start:])
         return self._tail[2]
 
-    def added(self, before: Sequence[int], ids: Sequence[int]) -> str:
-        """The text that `ids` add to that of the ids before them."""
+    def added(self, earlier: Sequence[str], before: Sequence[int], ids: Sequence[int]) -> str:
+        """The text that `ids` add to what precedes them, which is given both as text and by its last ids."""
+        return self.decoder.clean(earlier, self._raw_text(before, ids))
+
+    def _raw_text(self, before: Sequence[int], ids: Sequence[int]) -> str:
         # Hashing a few of the ids and comparing the rest is several times cheaper than hashing them all.
         key = (len(ids), *ids[:: len(ids) // 8 + 1], *(before[-CONTEXT_TOKENS:] if self.decoder.needs_context else ()))
         try:
             known = self._texts.get(key)
         except TypeError:
             # Something other than a number is among the ids.
-            return self.decoder.decode_after(before, ids)
+            return self.decoder.decode_raw_after(before, ids)
         if known is None or (known[0] is not ids and known[0] != ids):
             self._make_room(len(ids))
-            known = self._texts[key] = (ids, self.decoder.decode_after(before, ids))
+            known = self._texts[key] = (ids, self.decoder.decode_raw_after(before, ids))
         return known[1]
 
     def _make_room(self, count: int) -> None:

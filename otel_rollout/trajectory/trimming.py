@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from otel_rollout._base import semconv
@@ -39,7 +39,8 @@ class Trimmer:
 
     def __init__(self, *, token_ids: bool) -> None:
         self._token_ids, self._repeated_ids = token_ids, 0
-        self._left_out = () if token_ids else PER_TOKEN_KEYS
+        self._left_out: Container[str] = ()
+        """The keys under which the span at hand has numbers that its text makes needless."""
         self._previous: dict[Path, Any] = {}
         self._previous_texts: dict[Path, tuple[object, str | LazyText]] = {}
         """Each as it was given, and whole if it has been needed so."""
@@ -49,6 +50,7 @@ class Trimmer:
     def payloads(self, span: Span) -> tuple[dict[str, Any], Any]:
         if span.is_trimmed:
             return span.inputs, span.outputs
+        self._left_out = PER_TOKEN_KEYS if not self._token_ids and span.has_text else ()
         inputs = self._trim(span.lazy_inputs, span, (span.name, "in"))
         return inputs, self._trim(span.lazy_outputs, span, (span.name, "out"))
 
@@ -56,13 +58,14 @@ class Trimmer:
         if isinstance(value, dict) and len(path) <= SEARCH_DEPTH:
             trimmed = value.copy()
             for key, item in value.items():
-                if type(item) not in SCALARS:
+                if type(item) in SCALARS:
+                    if type(item) is str and span.kind == semconv.LLM:
+                        trimmed[key] = self._text(item, (*path, key))
+                elif key in self._left_out and isinstance(item, LazyList) and item.holds_numbers:
+                    trimmed[key] = _per_token_mark(count) if (count := len(item)) else []
+                else:
                     trimmed[key] = self._trim(item, span, (*path, key))
-                elif type(item) is str and span.kind == semconv.LLM:
-                    trimmed[key] = self._text(item, (*path, key))
             return trimmed
-        if isinstance(value, LazyList) and value.holds_numbers and path[-1] in self._left_out and span.has_text:
-            return _per_token_mark(count) if (count := len(value)) else []
         # Only a model call's texts are trimmed.
         if isinstance(value, (str, LazyText)):
             return self._text(value, path) if span.kind == semconv.LLM else plain(value)

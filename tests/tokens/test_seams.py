@@ -103,6 +103,14 @@ def test_a_secret_that_takes_many_calls_is_taken_out(options):
     assert span_named(rollout, "loop").outputs["response_text"] == LEAD + "[REDACTED]" + END
 
 
+def test_a_private_key_that_is_cut_twice_is_taken_out():
+    start("real")
+    before, secret, after = SECRETS["a private key"]
+    prompt, *replies = ids_of("real", PROMPT, before + secret[:30], secret[30:50], secret[50:] + after + END)
+    resume(prompt, replies, [])
+    assert only_rollout().messages[1]["content"] == before + "[REDACTED]" * 3 + after + END
+
+
 @WHERE
 def test_prompts_that_part_at_a_secret_keep_neither(options):
     start("real", **options)

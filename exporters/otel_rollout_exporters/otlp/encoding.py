@@ -7,6 +7,7 @@ conversation's text twice more.
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,7 +17,13 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from otel_rollout import Span, Trajectory, __version__
-from otel_rollout.backends import Annotation, annotation_attributes, plain_attributes, spans_with_attributes
+from otel_rollout.backends import (
+    Annotation,
+    annotation_attributes,
+    batch_by_bytes,
+    plain_attributes,
+    spans_with_attributes,
+)
 from otel_rollout_exporters._spans import FAILED_OUTCOMES, as_text
 from otel_rollout_exporters.otlp.packing import MAX_REQUEST_BYTES, Parcel, SpanKey
 
@@ -25,6 +32,7 @@ _KINDS = {name.removeprefix("SPAN_KIND_"): number for name, number in trace_pb2.
 # The span is sampled, and its parent is known not to be remote.
 _FLAGS = 0x101
 _SHORT_CHARACTERS = 100
+_AHEAD_BYTES = 256 << 10
 # Protobuf takes a string's UTF-8 in place of the string.
 _TEXT = (str, bytes)
 
@@ -34,6 +42,7 @@ _SCOPE_SPANS = _SPANS = _VALUE = 2
 _ATTRIBUTES = 9
 # A span's fields 1, 2, 7 and 8, each after its tag: the trace id, the span id, the start and the end.
 _pack_identity = struct.Struct("<2s16s2s8sBQBQ").pack
+_pack_three_bytes = struct.Struct("BBB").pack
 
 
 class _Request:
@@ -67,11 +76,20 @@ class _Request:
 def encode_rollout(rollout: Trajectory, *, token_ids: bool) -> Iterator[Parcel]:
     """One request, or several where the rollout is too large for one. So only a part of it is in memory at a time."""
     request, trace_id = _Request(rollout.resource), bytes.fromhex(rollout.id)
-    for span, attributes in spans_with_attributes(rollout, token_ids=token_ids, utf8=True):
+    # These are half of all attributes, and the same on every span.
+    names = {"rollout.project_name": rollout.project_name, "rollout.group_id": rollout.group_id}
+    shared = plain_attributes(rollout.tags | names)
+    encoded_shared = b"".join(_encoded_attributes(shared))
+    # A processor is faster at one kind of work at a time, so the attributes are made some way ahead.
+    ahead = batch_by_bytes(spans_with_attributes(rollout, token_ids=token_ids, utf8=True), _text_size, _AHEAD_BYTES)
+    for span, attributes in itertools.chain.from_iterable(ahead):
         key = (trace_id, bytes.fromhex(span.span_id))
+        for name in shared:
+            del attributes[name]
         pieces = [
             _identity(key, span.start_ns, span.end_ns or span.start_ns),
             _encoded_place(span.name, span.otel_kind, span.parent_id),
+            encoded_shared,
             *_encoded_attributes(attributes),
         ]
         if span.outcome in FAILED_OUTCOMES or span.events or span.links:
@@ -97,6 +115,10 @@ def encode_annotation(annotation: Annotation) -> Parcel:
     ]
     request.add(key, None, pieces, sum(map(len, pieces)))
     return request.take()
+
+
+def _text_size(described: tuple[Span, Mapping[str, Any]]) -> int:
+    return sum([len(value) for value in described[1].values() if type(value) in _TEXT])
 
 
 def _identity(key: SpanKey, start_ns: int, end_ns: int) -> bytes:
@@ -151,8 +173,21 @@ def _encoded_attributes(attributes: Mapping[str, Any]) -> list[bytes]:
 
 def _before_text(key: str, size: int) -> bytes:
     """All of an attribute but its text."""
+    name = _encoded_key(key)
+    if size >= 1 << 7 and (whole := len(name) + 6 + size) < 1 << 14:
+        # In the usual case each of the three sizes takes two bytes.
+        sizes = (
+            whole & 0x7F | 0x80,
+            whole >> 7,
+            name,
+            size + 3 & 0x7F | 0x80,
+            size + 3 >> 7,
+            size & 0x7F | 0x80,
+            size >> 7,
+        )
+        return b"\x4a%c%c%b\x12%c%c\x0a%c%c" % sizes
     string = _header(_STRING_VALUE, size)
-    before = _encoded_key(key) + _header(_VALUE, len(string) + size) + string
+    before = name + _header(_VALUE, len(string) + size) + string
     return _header(_ATTRIBUTES, len(before) + size) + before
 
 
@@ -165,9 +200,10 @@ def _framed(field: int, pieces: list[bytes]) -> list[bytes]:
     return [_header(field, sum(map(len, pieces))), *pieces]
 
 
-@functools.lru_cache(maxsize=8192)
 def _header(field: int, size: int) -> bytes:
     """What precedes a text or a message: the field's tag, and the size in groups of seven bits, the lowest first."""
+    if 1 << 7 <= size < 1 << 14:
+        return _pack_three_bytes(field << 3 | 2, size & 0x7F | 0x80, size >> 7)
     header = [field << 3 | 2]
     while size > 0x7F:
         header.append(size & 0x7F | 0x80)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -56,7 +56,11 @@ class Sender:
         # A batch that fails halfway is offered again. These are its spans that the receiver has already answered for.
         self._answered: OrderedDict[SpanKey, _Result] = OrderedDict()
 
-    def send_rollouts(self, rollouts: Iterable[Trajectory], *, token_ids: bool) -> Receipt:
+    def send_rollouts(self, rollouts: Sequence[Trajectory], *, token_ids: bool) -> Receipt:
+        # A processor is faster at one kind of work at a time. Spans that are only passed on need no threads.
+        for rollout in rollouts:
+            if rollout.spans[0].received_attributes is None:
+                _ = rollout.threads
         return self._send((rollout.id, encode_rollout(rollout, token_ids=token_ids)) for rollout in rollouts)
 
     def send_annotations(self, annotations: Iterable[Annotation]) -> Receipt:

@@ -59,8 +59,8 @@ def after_last_reply(last: Turn, loops: Sequence[Span], role: str) -> list[Messa
             continue
         said = sampled_text(last.span, last.span.call.chosen) or " "
         if loop.decoder:
-            added = loop.decoder.added(rest[: len(reply)], rest[len(reply) :])
-            return last.template.split(loop.decoder.decoder.following([said], added), role, said)[0]
+            added = loop.decoder.added([said], rest[: len(reply)], rest[len(reply) :])
+            return last.template.split(added, role, said)[0]
         if (text := whole_text(loop.lazy_text)) and (seen := whole_text(last.span.lazy_text)):
             whole, before = (text.prompt or "") + (text.response or ""), (seen.prompt or "") + said
             return last.template.split(whole[len(before) :], role, said)[0] if whole.startswith(before) else []

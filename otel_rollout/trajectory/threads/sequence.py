@@ -27,36 +27,44 @@ def read_sequence(turns: list[Turn]) -> list[list[Message]] | None:
     """Fills in each turn's reply, and returns what each prompt adds. None for anything but a plain token loop."""
     if not (turns and all(map(_is_plain, turns)) and is_one_sequence(turns)):
         return None
+    # All the decoding comes first, which keeps its tables in the processor's cache.
+    if not ((texts := _texts(turns)) and (first := turns[0].span.lazy_text)):
+        return None
     additions: list[list[Message]] = []
     replies: list[Message] = []
-    said, prompt = "", None
-    template: templates.Template
-    for earlier, turn in zip([None, *turns], turns, strict=False):
-        text = turn.span.lazy_text
-        if text is None or not isinstance(text.prompt, LazyText):
-            return None
+    said, template = "", templates.choose(texts[0][0], first.delimiters)
+    for earlier, turn, (rest, reply) in zip([None, *turns], turns, texts, strict=False):
         if earlier is None:
-            task = text.prompt.plain()
-            template = templates.choose(task, text.delimiters)
-            added, prefill = template.split(task, "user")
+            added, prefill = template.split(rest, "user")
             added = joined_replies(added)
         else:
-            _, rest = text.prompt.after(prompt) or (0, "")
             if not rest.startswith(said) or is_cut_off(earlier.span.call.choice):
                 return None
             role = "tool" if turn.actions > earlier.actions else "user"
             added, prefill = template.split(rest[len(said) :], role, said)
             if any(message["role"] == "assistant" for message in added):
                 return None
-        said, prompt = plain(text.response), text.prompt
-        if not (added and said.strip()) or prefill.endswith(BROKEN):
+        if not (added and reply.strip()) or prefill.endswith(BROKEN):
             return None
-        said = dropped_space(turn.span, 0) + said if prefill else said
+        said = dropped_space(turn.span, 0) + reply if prefill else reply
         additions.append(added)
         replies.append(template.reply(prefill + said))
-    for turn, reply in zip(turns, replies, strict=True):
-        turn.template, turn.replies = template, [reply]
+    for turn, message in zip(turns, replies, strict=True):
+        turn.template, turn.replies = template, [message]
     return additions
+
+
+def _texts(turns: list[Turn]) -> list[tuple[str, str]] | None:
+    """What each prompt adds to the one before, and its reply. None unless that is quick to see."""
+    texts, prompt = [], None
+    for turn in turns:
+        text = turn.span.lazy_text
+        if text is None or not isinstance(text.prompt, LazyText):
+            return None
+        _, added = (0, text.prompt.plain()) if prompt is None else text.prompt.after(prompt) or (0, "")
+        texts.append((added, plain(text.response)))
+        prompt = text.prompt
+    return texts
 
 
 def _is_plain(turn: Turn) -> bool:
