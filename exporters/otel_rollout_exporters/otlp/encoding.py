@@ -34,7 +34,7 @@ _FLAGS = 0x101
 _SHORT_CHARACTERS = 100
 _AHEAD_BYTES = 256 << 10
 # Protobuf takes a string's UTF-8 in place of the string.
-_TEXT = (str, bytes)
+_TEXT = frozenset((str, bytes))
 
 # The numbers of the fields in OTLP's messages that are framed here.
 _RESOURCE_SPANS = _RESOURCE = _SCOPE = _KEY = _STRING_VALUE = 1
