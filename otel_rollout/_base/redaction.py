@@ -30,7 +30,7 @@ _SHORTEST_CREDENTIAL = 6
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
 # Values such as `postgres`, `not-needed` and `application/json` occur in ordinary text too.
 _ORDINARY_VALUE = re.compile(r"[A-Z]?[a-z]{1,15}(?:[ _/-][a-z]{1,15}){0,2}|[A-Z_]{1,15}|[\d.]{1,11}|<.*>")
-_REST_OF_SECRET = re.compile(r"[\w+/~-]+(?![\w+/~=:-])|[\w+/~-]+=+(?![\w\"'/=])", re.ASCII)
+_REST_OF_SECRET = re.compile(r"[\w-]*(?:\.[\w-]{16,}){1,2}|[\w+/~-]+(?![\w+/~=:-])|[\w+/~-]+=+(?![\w\"'/=])", re.ASCII)
 # On each side of a seam this many characters are searched, and the rest of the word that they end in.
 _NEAR_SEAM, _LONGEST_WORD = 80, 2000
 
@@ -129,15 +129,17 @@ def scrub_after(earlier: Sequence[str], text: str, patterns: bool) -> str:
         if (start := before.rfind(" ", 0, -_NEAR_SEAM) + 1) or len(before) >= _LONGEST_WORD:
             before = before[start:]
             break
-    near = text[: end if (end := text.find(" ", _NEAR_SEAM, _LONGEST_WORD)) > 0 else _LONGEST_WORD]
-    is_marked = before.endswith(REDACTED)
+    near, is_marked = text.find(" ", _NEAR_SEAM, _LONGEST_WORD), before.endswith(REDACTED)
     # One search shows that both the seam and the text by itself are clean, as nearly all are.
-    if not (is_marked or secret_ranges(f"{before}{near}\n{text}", patterns)):
+    if near > 0 and not (is_marked or secret_ranges(f"{before}{text[:near]}\n{text}", patterns)):
         return text
     text, seam = scrub(text, patterns), len(before)
-    ranges = [(max(0, start - seam), end - seam) for start, end in secret_ranges(before + text, patterns) if end > seam]
-    if is_marked and patterns and (end := rest_of_secret(text, 0)):
-        ranges = _merged([(0, end), *ranges])
+    # A space at the start stays, since some tokenizers decode the same text both with it and without.
+    first = len(text) - len(text.lstrip(" "))
+    found = secret_ranges(before + text, patterns) if before else []
+    ranges = [(max(first, start - seam), end - seam) for start, end in found if end - seam > first]
+    if is_marked and patterns and (rest_end := rest_of_secret(text, 0)):
+        ranges = _merged([(0, rest_end), *ranges])
     return _without(text, ranges)
 
 

@@ -220,5 +220,5 @@ def _text(captured: Captured, values: SegmentValues) -> Text:
     """What the worker decoded. The prompt stays lazy, since each one repeats the one before."""
     prompt, *rest = values.lazy(captured)
     is_lazy = isinstance(prompt, LazyText)
-    text = msgspec.convert([None if is_lazy else prompt, *plain(rest)], Text)
+    text = msgspec.convert([None if is_lazy else prompt, *plain(rest)][: len(Text._fields)], Text)
     return text._replace(prompt=prompt)

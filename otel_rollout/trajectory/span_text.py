@@ -115,7 +115,7 @@ class TextDecoder:
         if self._recent and (extended := self._after_reply(ids, self._recent[-1])):
             self._recent[-1] = _Prompt(ids, *extended, replies)
             return extended[1]
-        count, shared, earlier = len(ids), 0, _NO_PROMPT
+        shared, earlier = 0, _NO_PROMPT
         for recent in reversed(self._recent):
             if (length := shared_length(ids, recent.ids)) > shared:
                 shared, earlier = length, recent
@@ -128,23 +128,36 @@ class TextDecoder:
         half = len(earlier.ids) // 2
         if shared < half:
             shared = self._reuse_after_change(ids, earlier, shared, ends, pieces)
-        start = ends[-1] if ends else 0
-        context = CONTEXT_TOKENS if self.decoder.needs_context and start else 0
-        offset = max(0, start - context)
-        rest, known = ids[offset:], shared - offset
-        # A piece ends where this prompt leaves the earlier one, or after the reply, whose text is known.
-        echo = len(self._echo(earlier, rest, known))
-        for end in (shared + (echo if shared == start else 0), count):
-            if end > start:
-                place = start - offset
-                text = self.added(pieces, rest[max(0, place - CONTEXT_TOKENS) : place], rest[place : end - offset])
-                if end == count or not text.endswith(BROKEN):
-                    ends.append(start := end)
-                    pieces.append(text)
+        self._decode_rest(ids, earlier, shared, ends, pieces)
         if shared > half:
             self._recent = deque([recent for recent in self._recent if recent is not earlier], _RECENT_PROMPTS)
         self._recent.append(_Prompt(ids, ends, pieces, replies))
         return pieces
+
+    def _decode_rest(
+        self, ids: Sequence[int], earlier: _Prompt, shared: int, ends: list[int], pieces: list[str]
+    ) -> None:
+        """Adds what `pieces` lack. One ends where the prompt parts from the earlier one, or else after its reply."""
+        count, start = len(ids), ends[-1] if ends else 0
+        offset = max(0, start - CONTEXT_TOKENS) if self.decoder.needs_context else start
+        rest, is_parting = ids[offset:], shared > start
+        raw: dict[int, str] = {}
+        for end in (shared if is_parting else shared + len(self._echo(earlier, rest, shared - offset)), count):
+            if end > start:
+                place = start - offset
+                text = self._raw_text(rest[max(0, place - CONTEXT_TOKENS) : place], rest[place : end - offset])
+                if end == count or not text.endswith(BROKEN):
+                    raw[start := end] = text
+        if is_parting:
+            # The prompts may part within a secret, and then there must be no cut.
+            clean = self.decoder.clean(pieces, whole := "".join(raw.values()))
+            added = raw if clean == whole else {count: clean}
+            ends += added
+            pieces += added.values()
+        else:
+            for end, text in raw.items():
+                ends.append(end)
+                pieces.append(self.decoder.clean(pieces, text))
 
     def _after_reply(self, ids: Sequence[int], last: _Prompt) -> tuple[list[int], list[str]] | None:
         """The ends and the pieces of a prompt that is the last one, its reply and more. Only that much is unpacked."""

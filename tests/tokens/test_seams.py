@@ -19,6 +19,7 @@ SECRETS = {
     "a variable's value": ("It is ", OWN, " for now."),
     "an issued key": ("It is ", KEY, ", and no more."),
     "a value after a name": ('Set api_key = "', "Hx7madeUp3Qr9Tz2Wb5", '" there.'),
+    "a bearer's web token": ("Authorization: Bearer ", WEB_TOKEN, ", and no more."),
     "a private key": ("-----BEGIN PRIVATE KEY-----\n", KEY_LINES, "\n-----END PRIVATE KEY-----"),
     "a web token": ("It is ", WEB_TOKEN, ", and no more."),
 }
@@ -87,7 +88,8 @@ def test_wherever_a_reply_is_cut_the_end_of_its_secret_is_shown_nowhere(kind, op
     for rollout in rollouts():
         assert secret[-5:] not in everything(rollout)
         (thread,) = rollout.threads
-        said = thread.messages[1]["content"]
+        _, said, last = (message["content"] for message in thread.messages)
+        assert last == "Good."
         assert said.startswith(LEAD + before)
         assert said.endswith("[REDACTED]" + after + END)
 
@@ -112,25 +114,32 @@ def test_a_private_key_that_is_cut_twice_is_taken_out():
 
 
 @WHERE
-def test_prompts_that_part_at_a_secret_keep_neither(options):
+@pytest.mark.parametrize(
+    ("shared", "rest", "clean"),
+    [
+        ('api_key = "', 'x7madeUp3Qr9Tz2Wb5"', 'api_key = "[REDACTED]"'),
+        ("postgres://bob:Hx7madeUp3Qr9Tz2Wb", "@db/x", "postgres://bob:[REDACTED]@db/x"),
+        ("Bearer " + WEB_TOKEN[:40], WEB_TOKEN[40:], "Bearer [REDACTED]"),
+    ],
+)
+def test_prompts_that_part_within_a_secret_keep_neither(options, shared, rest, clean):
     start("real", **options)
     generate = rollout_trace_op(kind="llm")(lambda prompt_ids: {"token_ids": [30]})
-    values = ["Hx7madeUp3Qr9Tz2Wb5", "Kp2madeUp8Ds4Fg6Jn1"]
     with rollout_trace_attr(step=1):
-        for value in values:
-            generate(list(itertools.chain(*ids_of("real", LEAD + 'api_key = "', value + '"'))))
-    assert [span.text.prompt for span in only_rollout().spans[1:]] == [LEAD + 'api_key = "[REDACTED]"'] * 2
+        for letter in "HKQ":
+            generate(list(itertools.chain(*ids_of("real", LEAD + shared, letter + rest))))
+    assert [span.text.prompt for span in only_rollout().spans[1:]] == [LEAD + clean] * 3
 
 
 @WHERE
 def test_every_choice_loses_a_secret_that_its_prompt_named(options):
     start("real", **options)
-    prompt, *replies = ids_of("real", PROMPT + 'api_key = "', 'Hx7madeUp3Qr9Tz2Wb5"', 'Kp2madeUp8Ds4Fg6Jn1" too')
+    prompt, *replies = ids_of("real", PROMPT + 'api_key = "', "Hx7madeUp3Qr9Tz2Wb5", 'Kp2madeUp8Ds4Fg6Jn1" too')
     generate = rollout_trace_op(kind="llm")(lambda prompt_ids, n: [{"token_ids": reply} for reply in replies])
     with rollout_trace_attr(step=1):
         generate(prompt, 2)
     said = [thread.messages[-1]["content"] for thread in only_rollout().threads]
-    assert said == ['api_key = "[REDACTED]"', 'api_key = "[REDACTED]" too']
+    assert said == ['api_key = "[REDACTED]', 'api_key = "[REDACTED]" too']
 
 
 @WHERE
@@ -152,6 +161,40 @@ def test_a_reply_keeps_the_spaces_at_which_it_was_resumed(kind, options, prefill
     resume(prompt, replies, [])
     (thread,) = only_rollout().threads
     assert [message["content"] for message in thread.messages[1:]] == [prefill + "".join(words)]
+
+
+@WHERE
+def test_a_secret_that_is_cut_at_its_own_space_leaves_one_conversation(options):
+    start("sentencepiece", **options)
+    head, tail = OWN.split()
+    prompt, *replies = ids_of("sentencepiece", PROMPT, f"It is {head}", f" {tail} for", " now.")
+    resume(prompt, replies, [])
+    (thread,) = only_rollout().threads
+    assert thread.messages[-1]["content"] == f"It is {head} [REDACTED] for now."
+
+
+@WHERE
+@pytest.mark.parametrize("kind", ["real", "sentencepiece"])
+def test_a_reply_to_plain_text_is_one_message_when_it_is_resumed(kind, options):
+    start(kind, **options)
+    prompt, *replies = ids_of(kind, "Once upon", " a", " time", " there")
+    resume(prompt, replies, [])
+    assert [message["content"] for message in only_rollout().messages] == ["Once upon", " a time there"]
+
+
+@WHERE
+@pytest.mark.parametrize("given", ["a loop's result", "messages"])
+def test_a_reply_keeps_the_space_after_its_prefill(options, given):
+    start("sentencepiece", **options)
+    prompt, reply = ids_of("sentencepiece", PROMPT + "I think:", " Yes")
+    messages = [{"role": "user", "content": "Is it?"}, {"role": "assistant", "content": "I think:"}]
+    result = {"prompt_ids": prompt, "response_ids": reply}
+    with rollout_trace_attr(step=1):
+        if given == "messages":
+            rollout_trace_op(lambda **request: result, kind="llm")(messages=messages, continue_final_message=True)
+        else:
+            rollout_trace_op(lambda: result, kind="agent")()
+    assert only_rollout().messages[-1]["content"] == "I think: Yes"
 
 
 def test_a_word_that_follows_a_whole_secret_stays():

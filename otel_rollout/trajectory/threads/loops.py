@@ -14,8 +14,9 @@ from otel_rollout.trajectory.lazy import LazyList, plain
 from otel_rollout.trajectory.messages import as_messages
 from otel_rollout.trajectory.model import Span
 from otel_rollout.trajectory.span_text import whole_text
-from otel_rollout.trajectory.threads.text_prompts import sampled_text
+from otel_rollout.trajectory.threads.text_prompts import dropped_space, sampled_text
 from otel_rollout.trajectory.threads.turn import Turn
+from otel_rollout.trajectory.tokens import mask_runs
 from otel_rollout.trajectory.tree import SpanTree
 
 
@@ -29,6 +30,8 @@ def whole_conversation(loop: Span) -> list[Message]:
     template = templates.choose(text.prompt or "", text.delimiters)
     messages, opening = template.split(text.prompt or "", "user")
     reply = " "
+    if opening and text.response:
+        opening += dropped_space(loop, 0)
     for by_model, stretch in text.stretches or ([(True, text.response)] if text.response else []):
         if not by_model:
             added, opening = template.split(stretch, "tool", reply)
@@ -62,6 +65,8 @@ def after_last_reply(last: Turn, loops: Sequence[Span], role: str) -> list[Messa
             added = loop.decoder.added([said], rest[: len(reply)], rest[len(reply) :])
             return last.template.split(added, role, said)[0]
         if (text := whole_text(loop.lazy_text)) and (seen := whole_text(last.span.lazy_text)):
+            if text.stretches and mask_runs(loop.call.choice.mask or ())[-1][:2] == (False, start + len(reply)):
+                return last.template.split(text.stretches[-1][1], role, said)[0]
             whole, before = (text.prompt or "") + (text.response or ""), (seen.prompt or "") + said
             return last.template.split(whole[len(before) :], role, said)[0] if whole.startswith(before) else []
     return []

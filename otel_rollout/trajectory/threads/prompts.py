@@ -15,7 +15,13 @@ from otel_rollout.trajectory.content import Message, content_text, join_content
 from otel_rollout.trajectory.lazy import LazyList, plain, shared_length
 from otel_rollout.trajectory.messages import read_message
 from otel_rollout.trajectory.threads.numbering import MessageNumbers, Numbered
-from otel_rollout.trajectory.threads.text_prompts import RECENT_PROMPTS, TextPrompts, is_cut_off, sampled_text
+from otel_rollout.trajectory.threads.text_prompts import (
+    RECENT_PROMPTS,
+    TextPrompts,
+    dropped_space,
+    is_cut_off,
+    sampled_text,
+)
 from otel_rollout.trajectory.threads.turn import Turn
 
 
@@ -178,5 +184,6 @@ def _reply(turn: Turn, index: int, choice: Choice) -> Message | None:
     if (text := sampled_text(turn.span, index)) is None:
         return None
     decoded = turn.span.lazy_text
-    said = text if may_be_whole and text.startswith(turn.prefill) else turn.prefill + text
-    return templates.choose("", decoded and decoded.delimiters).reply(said)
+    if turn.prefill and not (may_be_whole and text.startswith(turn.prefill)):
+        text = turn.prefill + dropped_space(turn.span, index) + text
+    return templates.choose("", decoded and decoded.delimiters).reply(text)

@@ -56,7 +56,8 @@ def read_sequence(turns: list[Turn]) -> list[list[Message]] | None:
 
 def _texts(turns: list[Turn]) -> list[tuple[str, str]] | None:
     """What each prompt adds to the one before, and its reply. None unless that is quick to see."""
-    texts, prompt = [], None
+    texts: list[tuple[str, str]] = []
+    prompt = None
     for turn in turns:
         text = turn.span.lazy_text
         if text is None or not isinstance(text.prompt, LazyText):

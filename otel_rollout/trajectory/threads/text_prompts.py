@@ -105,13 +105,14 @@ class TextPrompts:
         prompt = self._prompt(text, turn, decoded and decoded.delimiters)
         turn.messages, turn.keys = self._numbers.with_system(call.system, prompt.read)
         turn.prefill, turn.template, turn.is_rewritten = prompt.prefill, prompt.template, prompt.is_rewritten
-        if prompt.prefill:
-            replies = [reply and dropped_space(span, index) + reply for index, reply in enumerate(replies)]
-        for choice, reply in zip(call.choices, replies, strict=True):
-            said = _joined(span, choice, prompt.prefill, reply) if reply else None
+        for index, (choice, reply) in enumerate(zip(call.choices, replies, strict=True)):
+            # Plain text has no header from which the next prompt could be split, if it resumes this reply.
+            is_joined = prompt.prefill or (is_cut_off(choice) and not prompt.template.headers)
+            space = dropped_space(span, index) if reply and is_joined else ""
+            said = _joined(span, choice, prompt.prefill and prompt.prefill + space, reply) if reply else None
             turn.replies.append(message := choice.message or (prompt.template.reply(said) if said else None))
             if message and (reply := reply or content_text(message)):
-                prompt.replies.append(_Reply(reply, message, choice, turn))
+                prompt.replies.append(_Reply(space + reply, message, choice, turn))
         return True
 
     def _prompt(self, text: str, turn: Turn, delimiters: dict[str, object] | None) -> _Prompt:
