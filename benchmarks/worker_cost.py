@@ -29,7 +29,7 @@ def row(pause: float, rounds: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="one round, and no slow calls")
-    cases = [(0, 1)] if parser.parse_args().short else [(0, 5), (1.5, 3)]
+    cases = [(0, 1)] if parser.parse_args().short else [(0, 5), (1.5, 5)]
     print("| Seconds a call | Stock, ms | Ours, ms | Share of stock | Times below stock | Stored, KB |")
     print("| --- " * 6 + "|")
     for pause, rounds in cases:

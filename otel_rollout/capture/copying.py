@@ -33,7 +33,7 @@ MAX_REPR_CHARACTERS = 10_000
 _TAPED_NUMBERS = 32
 _TAPED_ITEMS = 4
 _TAPED_CHARACTERS = 128
-_NUMBERS = (int, float, bool, type(None))
+_NUMBERS = frozenset((int, float, bool, type(None)))
 _ITEM_FORMATS = dict(zip("b1 i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8".split(), "?bBhHiIqQefd", strict=True))  # noqa: SIM905
 """From numpy's kind and size to the format character of `struct`."""
 
@@ -185,7 +185,9 @@ class _Walk:
             else:
                 if is_top:
                     self.items_left, self.bytes_left, self.picture_bytes_left = MAX_ITEMS, MAX_BYTES, MAX_PICTURE_BYTES
-                captured[key] = self.value(item, key, depth + 1)
+                is_long = kind is list and len(item) >= _TAPED_NUMBERS and depth < MAX_DEPTH
+                numbers = self._numbers(item, key) if is_long else None
+                captured[key] = self.value(item, key, depth + 1) if numbers is None else numbers
         if not fits:
             captured[self._cut("cut")] = f"{len(mapping) - len(items):,} more keys"
         return captured
@@ -253,14 +255,16 @@ class _Walk:
 
     def _numbers(self, items: list[Any], key: str) -> Captured:
         """None unless the list is all plain numbers, and within the limits."""
-        if type(items[0]) not in _NUMBERS or len(items) > MAX_NUMBERS or 4 * len(items) > self.bytes_left:
+        if (count := len(items)) > MAX_NUMBERS or 4 * count > self.bytes_left:
             return None
         try:
+            if type(items[0]) not in _NUMBERS:
+                return None
             packed = self.store.put_numbers(items, key, self.origin)
         except Exception as error:
             reraise_interrupt(error)
             return None
-        self.bytes_left -= 4 * len(items)
+        self.bytes_left -= 4 * count
         return packed
 
     def _object(self, value: Any, kind: type, key: str, depth: int) -> Captured:

@@ -130,7 +130,10 @@ class Tape:
         self.ends.append(start + self.newest)
         if len(self.ends) > _REMEMBERED_ENDS:
             del self.ends[: _REMEMBERED_ENDS // 2]
-        append_range(ranges, start, self.newest)
+        if ranges:
+            append_range(ranges, start, self.newest)
+        elif new:
+            ranges += (start, self.newest)
 
     def _piece_length(self, value: bytes, position: int, start: int) -> int:
         """The length of the rest of one append, if the value repeats that and then goes another way, or else 0.
@@ -179,13 +182,17 @@ class Tapes:
                 start += len(data)
         return chunks
 
-    def mark_written(self, chunks: Iterable[TapeChunk]) -> None:
+    def mark_written(self, chunks: Iterable[TapeChunk], *, trim: bool) -> None:
+        """`trim` lets go of old written bytes, so that a scope that never ends does not grow without bound."""
         for chunk in chunks:
-            tape = self._holder(chunk.tape, chunk.offset)
+            tape = self.tapes[chunk.tape if chunk.offset < _EDITS_OFFSET else _TAPE_COUNT + chunk.tape]
             tape.written = chunk.offset + len(chunk.data) - tape.base
-
-    def _holder(self, number: int, offset: int) -> Tape:
-        return self.tapes[number if offset < _EDITS_OFFSET else _TAPE_COUNT + number]
+            if trim and tape.written > _KEPT_BYTES:
+                dropped = tape.written - _KEPT_BYTES // 2
+                del tape.data[:dropped]
+                tape.base += dropped
+                tape.written -= dropped
+                self.was_trimmed = True
 
     def rewind(self) -> None:
         """Have the next frame carry everything again, for a segment that cannot refer to the earlier ones."""
@@ -198,20 +205,10 @@ class Tapes:
             tape.data, tape.written = bytearray(), 0
         self.was_trimmed = False
 
-    def trim(self) -> None:
-        """Let go of old written bytes, so that a scope that never ends does not grow without bound."""
-        for tape in self.tapes:
-            if tape.written > _KEPT_BYTES:
-                dropped = tape.written - _KEPT_BYTES // 2
-                del tape.data[:dropped]
-                tape.base += dropped
-                tape.written -= dropped
-                self.was_trimmed = True
-
     def read(self, tape: int, ranges: Sequence[int]) -> bytes:
         parts = []
         for start, length in zip(ranges[::2], ranges[1::2], strict=True):
-            source = self._holder(tape, start)
+            source = self.tapes[tape if start < _EDITS_OFFSET else _TAPE_COUNT + tape]
             if start < source.base:
                 raise MissingBytesError
             parts.append(source.data[start - source.base : start - source.base + length])

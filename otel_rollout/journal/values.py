@@ -85,11 +85,11 @@ def pack_items(items: list[Any]) -> bytes:
 def pack_numbers(items: list[Any]) -> Any:
     """As `pack_items`, but as a `bytearray`. Raises if one is not a plain number, a bool or None."""
     # The encoder would otherwise grow its buffer in some twenty steps.
-    data: Any = bytearray(9 * len(items) + 8)
+    data: Any = bytearray(9 * (count := len(items)) + 8)
     _encode_into(items, data)
-    del data[: _header_bytes(len(items))]
+    del data[: _header_bytes(count)]
     # For a mask or for floats the bytes prove it: each item is one byte below 128, or nine that start with 0xcb.
-    if data.isascii() or (len(data) == 9 * len(items) and data[::9].count(0xCB) == len(items)):
+    if data.isascii() or (len(data) == 9 * count and data[::9].count(0xCB) == count):
         return data
     try:
         if type(sum(items)) is int:

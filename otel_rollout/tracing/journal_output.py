@@ -130,7 +130,7 @@ class JournalOutput(Output):
             segment.slow_names.add(returned.name)
         if is_included := was_slow or starting.name in segment.slow_names:
             segment.unwritten[starting.span_id] = starting
-        self._write_progress(contents, segment)
+        self._write(contents, segment, _PROGRESS)
         if not is_included:
             self.on_change(contents, starting)
 
@@ -171,17 +171,19 @@ class JournalOutput(Output):
         for contents in [only] if only else list(self._segments):
             with self._lock:
                 if (segment := self._segments.get(contents)) and segment.unwritten_since is not None:
-                    self._write_progress(contents, segment)
+                    self._write(contents, segment, _PROGRESS)
 
     def keep_up(self) -> float | None:
         now, next_due = time.monotonic(), math.inf
         for contents, segment in self._segments.copy().items():
+            if segment.unwritten_since is None and now - segment.written_at < QUIET_SECONDS - UNWRITTEN_SECONDS:
+                continue  # Nothing of it falls due before the next turn.
             if (due_at := segment.due_at()) > now:
                 next_due = min(next_due, due_at)
                 continue
             with self._lock:
                 if self._segments.get(contents) is segment:
-                    self._write_progress(contents, segment)
+                    self._write(contents, segment, _PROGRESS)
         if self._is_closed and not self._segments:
             return None
         self.save_counters()
@@ -222,10 +224,6 @@ class JournalOutput(Output):
             return False
         return True
 
-    def _write_progress(self, contents: Contents, segment: _Segment) -> None:
-        if self._write(contents, segment, _PROGRESS) and self.may_trim:
-            contents.store.tapes.trim()
-
     def _end_segment(self, contents: Contents, segment: _Segment) -> None:
         written = self._write(contents, segment, _FINAL)
         if segment.file:
@@ -255,7 +253,7 @@ class JournalOutput(Output):
             try:
                 writer.write(*place, contents.as_record(list(spans.values())), chunks, payload=True)
                 written = True
-                tapes.mark_written(chunks)
+                tapes.mark_written(chunks, trim=self.may_trim and frame_type is _PROGRESS)
             except (OSError, MemoryError) as error:
                 self._report_failure(error)
                 bare_spans = [_without_payload(span, tapes) for span in spans.values()]
