@@ -175,17 +175,10 @@ def _before_text(key: str, size: int) -> bytes:
     """All of an attribute but its text."""
     name = _encoded_key(key)
     if size >= 1 << 7 and (whole := len(name) + 6 + size) < 1 << 14:
-        # In the usual case each of the three sizes takes two bytes.
-        sizes = (
-            whole & 0x7F | 0x80,
-            whole >> 7,
-            name,
-            size + 3 & 0x7F | 0x80,
-            size + 3 >> 7,
-            size & 0x7F | 0x80,
-            size >> 7,
-        )
-        return b"\x4a%c%c%b\x12%c%c\x0a%c%c" % sizes
+        # In the usual case the sizes of the attribute, its value and its text take two bytes each.
+        value = size + 3
+        parts = (whole & 0x7F | 0x80, whole >> 7, name, value & 0x7F | 0x80, value >> 7, size & 0x7F | 0x80, size >> 7)
+        return b"\x4a%c%c%b\x12%c%c\x0a%c%c" % parts
     string = _header(_STRING_VALUE, size)
     before = name + _header(_VALUE, len(string) + size) + string
     return _header(_ATTRIBUTES, len(before) + size) + before

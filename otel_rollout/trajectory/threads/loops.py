@@ -65,7 +65,7 @@ def after_last_reply(last: Turn, loops: Sequence[Span], role: str) -> list[Messa
             added = loop.decoder.added([said], rest[: len(reply)], rest[len(reply) :])
             return last.template.split(added, role, said)[0]
         if (text := whole_text(loop.lazy_text)) and (seen := whole_text(last.span.lazy_text)):
-            if text.stretches and mask_runs(loop.call.choice.mask or ())[-1][:2] == (False, start + len(reply)):
+            if text.stretches and (False, start + len(reply), len(ids)) in mask_runs(loop.call.choice.mask or ()):
                 return last.template.split(text.stretches[-1][1], role, said)[0]
             whole, before = (text.prompt or "") + (text.response or ""), (seen.prompt or "") + said
             return last.template.split(whole[len(before) :], role, said)[0] if whole.startswith(before) else []
